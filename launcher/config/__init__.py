@@ -1,0 +1,1 @@
+"""The typed schema, and composing it from groups, a recipe and overrides."""

@@ -1,0 +1,206 @@
+"""Every setting, with its type, default and meaning."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Auto = Literal["auto"]
+Format = Literal["fp32", "tf32", "fp16", "bf16"]
+Offload = Literal["none", "optimizer", "all"]
+Schedule = Literal["cosine", "linear", "constant", "wsd"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Which causal language model to train."""
+
+    source: str | None = None
+    """A hub name or model folder (pretrained weights), or a lone config.json (random weights)."""
+    revision: str | None = None
+    """The hub branch, tag or commit of `source`."""
+    architecture: str | None = None
+    """Without `source`: the transformers model type to build, such as `llama`, `opt` or `gpt_neox`."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """Fields of the transformers config, such as `num_hidden_layers`. They win over those of `source`."""
+    attention: Literal["auto", "sdpa", "eager"] = "auto"
+    """`sdpa` is a fused kernel. `auto` takes it unless the model needs `eager` to be right."""
+
+
+@dataclass(frozen=True)
+class LossScaleConfig:
+    """Loss scaling, for fp16 only."""
+
+    dynamic: bool = True
+    """Halve the scale on overflow and double it after a clean window. False keeps `initial` throughout."""
+    initial: int = 65536
+    """The first step's scale, a power of two."""
+    window: int = 1000
+    """Clean steps after which the scale doubles."""
+    hysteresis: int = 1
+    """Overflows it takes to halve the scale."""
+    min: int = 1
+    """The lowest scale. An overflow there ends the run."""
+
+
+@dataclass(frozen=True)
+class PrecisionConfig:
+    """The precision recipe. Masters, optimizer state, accumulation, reduction and the loss are always FP32."""
+
+    format: Format | Auto = "auto"
+    """The format of the matrix products, chosen with `precision=`."""
+    fp32_layers: tuple[str, ...] | Auto = "auto"
+    """Roles (norm, embedding, head, attention, residual) and module-name globs that compute in FP32.
+    `auto` is norm and head under fp16 and bf16, and none otherwise."""
+    extra_fp32_layers: tuple[str, ...] = ()
+    """Roles and globs added to `fp32_layers`."""
+    fp32_storage: bool = False
+    """Also keep the FP32 layers' working weights and gradients in FP32. Needs ZeRO-3 without parameter offload."""
+    loss_scale: LossScaleConfig | None = None
+    """Loss scaling, for fp16 only."""
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """How the model's state and activations are spread."""
+
+    zero: Literal[1, 2, 3] | Auto = "auto"
+    """The ZeRO stage: 1 shards the optimizer, 2 also the gradients, 3 also the weights."""
+    offload: Offload | Auto = "auto"
+    """What lives in host memory: `none`, the `optimizer`, or `all` (the weights too, ZeRO-3 only)."""
+    recompute: bool | Auto = "auto"
+    """Keep only each block's input, and compute its activations again in the backward pass."""
+
+
+@dataclass(frozen=True)
+class HardwareConfig:
+    """One kind of device. `hardware=` names a profile; without it, a local job detects its own."""
+
+    name: str = "auto"
+    """The profile's name."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """The torch device type. AMD cards are `cuda` too."""
+    match: str = ""
+    """A regular expression for the card's name as the driver reports it, used to detect it."""
+    memory_gib: float = 0
+    """Memory of one GPU."""
+    tflops: dict[Format, float] = field(default_factory=dict)
+    """Dense peak TFLOP/s of one GPU in each format. A format that is missing here is refused on this GPU."""
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """Where the job runs."""
+
+    kind: Literal["local"] = "local"
+    """How the job is started, chosen with `cluster=`."""
+    nodes: int = 1
+    """Number of machines."""
+    gpus_per_node: int | Auto = "auto"
+    """Workers on each machine; processes on `hardware=cpu`. `auto` is every GPU, or one process."""
+    timeout_s: int = 600
+    """A rank that waits this long for the others ends the job."""
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """The corpus and how it is cut."""
+
+    path: str | None = None
+    """A text or JSON Lines file, a folder of them, or a glob. Unset: text that ships with Python."""
+    tokenizer: str = "auto"
+    """`bytes`, or a tokenizer's hub name or folder. `auto` is the model's own if it has one, else `bytes`."""
+    seq_len: int = 128
+    """Tokens in a sequence."""
+    text_field: str = "text"
+    """The field of a JSON Lines record that holds the document."""
+    validation_share: float = 0.01
+    """The share of the corpus, taken from its end, that is held out for validation. 0 holds out nothing."""
+    cache_dir: str | None = None
+    """Where token files are kept. Unset: `halfstep` in the user's cache folder."""
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW and its learning-rate schedule."""
+
+    lr: float = 3e-3
+    """The peak learning rate."""
+    betas: tuple[float, float] = (0.9, 0.95)
+    """Decay rates of Adam's two moments."""
+    eps: float = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: float = 0.1
+    """Decoupled weight decay. Norms and biases get none."""
+    clip: float = 1.0
+    """The largest global gradient norm. 0 turns clipping off."""
+    schedule: Schedule = "cosine"
+    """What follows warm-up. `wsd` stays at the peak, then falls linearly over `decay_share`."""
+    warmup_share: float = 0.1
+    """The share of the budget over which the rate rises to its peak."""
+    decay_share: float = 0.1
+    """For `wsd`: the share of the budget over which the rate falls."""
+    final_lr_share: float = 0.1
+    """The last step's rate, as a share of the peak. `constant` does not use it."""
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The budget and the batch."""
+
+    steps: int | None = 200
+    """The budget in optimizer steps. Setting `tokens` replaces it."""
+    tokens: int | None = None
+    """The budget in tokens, rounded up to whole steps. Setting `steps` replaces it."""
+    global_batch: int = 16
+    """Sequences in one optimizer step, over all ranks."""
+    micro_batch: int | Auto = "auto"
+    """Sequences that one rank takes through the model at once."""
+    seed: int = 0
+    """Fixes the initial weights, the sample order and dropout."""
+    fast_path: bool | Auto = "auto"
+    """Compiled blocks and the fused head and loss. `auto` is on for GPUs and off for CPUs."""
+    validate_every: int = 1000
+    """Steps between validations. The last step is always validated."""
+    validation_sequences: int = 256
+    """The most held-out sequences that one validation reads."""
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """The run's folder and name."""
+
+    dir: str | None = None
+    """The run folder. Unset: a new one under `runs/`."""
+    name: str | None = None
+    """The name shown in W&B. Unset: the folder's name."""
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    """Weights & Biases."""
+
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` is online if there is an API key, else offline."""
+    project: str = "halfstep"
+    """The W&B project."""
+    entity: str | None = None
+    """The W&B team or user. Unset: the account's default."""
+    tags: tuple[str, ...] = ()
+    """Tags for the W&B run."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """A whole job."""
+
+    recipe: str | None = None
+    """A preset from `recipes/`. Unset: a tiny model on the built-in text."""
+    model: ModelConfig = ModelConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    hardware: HardwareConfig = HardwareConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    run: RunConfig = RunConfig()
+    wandb: WandbConfig = WandbConfig()

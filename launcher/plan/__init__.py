@@ -1,0 +1,1 @@
+"""Config and ModelShape in, Plan out. Pure functions, no torch."""
