@@ -1,0 +1,159 @@
+"""The run folder: all that the launcher and the workers share."""
+
+import json
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from launcher.config import files
+from launcher.config.schema import Config
+from launcher.errors import Refusal, RunFailure
+from launcher.json_files import append_row, dumps, read_rows, write_atomically
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class RankError:
+    """What a failing worker left behind."""
+
+    rank: int
+    time: float
+    message: str
+    traceback: str | None
+    """None for an error whose message was written for the user."""
+
+
+class RunFolder:
+    """Names a run's files, and reads and writes the small ones. Making one touches nothing on disk."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).absolute()
+        self.format_path = self.path / "format.json"
+        self.config_path = self.path / "config.yaml"
+        self.overrides_path = self.path / "overrides.yaml"
+        self.plan_path = self.path / "plan.json"
+        self.deepspeed_path = self.path / "deepspeed.json"
+        self.accelerate_path = self.path / "accelerate.yaml"
+        self.sbatch_path = self.path / "job.sbatch"
+        self.provenance_path = self.path / "provenance.json"
+        self.precision_path = self.path / "precision.json"
+        self.metrics_path = self.path / "metrics.jsonl"
+        self.events_path = self.path / "events.jsonl"
+        self.checkpoints_path = self.path / "checkpoints"
+        self.logs_path = self.path / "logs"
+        self.worker_log_path = self.logs_path / "train.log"
+        self.torchrun_log_path = self.logs_path / "torchrun.log"
+        self.stop_path = self.path / "STOP"
+        self.lock_path = self.path / ".lock"
+        self._check_format()
+
+    def create(self) -> None:
+        """Make the folder and mark it as a run folder."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.write_json(self.format_path, {"format": FORMAT})
+        self.logs_path.mkdir(exist_ok=True)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Be the folder's only writer. The operating system lets go when the process dies."""
+        try:
+            held = FileLock(self.lock_path).acquire(blocking=False)
+        except Timeout:
+            raise Refusal(
+                f"run.dir: {self.path} is in use by another process. "
+                "Choose another folder, or go on with `halfstep resume` once that run has ended."
+            ) from None
+        with held:
+            yield
+
+    def write_json(self, path: Path, value: Any) -> None:
+        write_atomically(path, dumps(value, indent=2) + "\n")
+
+    def write_yaml(self, path: Path, value: Any) -> None:
+        write_atomically(path, yaml.safe_dump(value, sort_keys=False, allow_unicode=True))
+
+    def write_config(self, config: Config) -> None:
+        self.write_yaml(self.config_path, files.to_dict(config))
+
+    def read_config(self) -> Config:
+        """The resolved config: nothing in it is left at `auto` for the planner."""
+        if not self.config_path.is_file():
+            raise Refusal(f"{self.path} is not a run folder: it has no config.yaml. `halfstep train` makes one.")
+        return files.read_config(self.config_path)
+
+    def write_overrides(self, overrides: Sequence[str], asked: Config) -> None:
+        self.write_yaml(self.overrides_path, {"overrides": list(overrides), "config": files.to_dict(asked)})
+
+    def read_overrides(self) -> tuple[list[str], Config]:
+        """The overrides as typed, and the config that they composed to, with every `auto` intact."""
+        stored = yaml.safe_load(self.overrides_path.read_text(encoding="utf-8"))
+        return stored["overrides"], files.from_dict(stored["config"])
+
+    def read_plan(self) -> dict[str, Any]:
+        return json.loads(self.plan_path.read_bytes())
+
+    def read_provenance(self) -> dict[str, Any]:
+        """`corpus`, `model`, `versions`, `wandb_run_id` and `created`."""
+        return json.loads(self.provenance_path.read_bytes())
+
+    def log_event(self, kind: str, **fields: Any) -> None:
+        append_row(self.events_path, {"kind": kind, "time": time.time(), **fields})
+
+    def read_events(self) -> list[dict[str, Any]]:
+        return read_rows(self.events_path)
+
+    def attempt(self) -> int:
+        """How often training has started here. Rank 0 logs `start`, then `finish` or `stop` with `step`."""
+        return sum(event["kind"] == "start" for event in self.read_events())
+
+    def record_error(self, rank: int, error: BaseException) -> None:
+        """Leave the error for the launcher to show. The worker then exits, printing nothing, with no collective."""
+        if isinstance(error, Refusal | RunFailure):
+            record = RankError(rank, time.time(), str(error), None)
+        else:
+            trace = "".join(traceback.format_exception(error))
+            record = RankError(rank, time.time(), f"{type(error).__name__}: {error}", trace)
+        self.logs_path.mkdir(exist_ok=True)
+        self.write_json(self.logs_path / f"error-rank-{rank}.json", asdict(record))
+
+    def read_errors(self) -> list[RankError]:
+        """The earliest first."""
+        errors = [RankError(**json.loads(path.read_bytes())) for path in self._error_paths()]
+        return sorted(errors, key=lambda error: error.time)
+
+    def clear_errors(self) -> None:
+        for path in self._error_paths():
+            path.unlink()
+
+    def request_stop(self) -> None:
+        """Ask the workers to stop at the next step boundary."""
+        self.stop_path.touch()
+
+    def stop_requested(self) -> bool:
+        return self.stop_path.exists()
+
+    def clear_stop(self) -> None:
+        self.stop_path.unlink(missing_ok=True)
+
+    def _error_paths(self) -> list[Path]:
+        return list(self.logs_path.glob("error-rank-*.json"))
+
+    def _check_format(self) -> None:
+        if not self.format_path.is_file():
+            return
+        try:
+            found = int(json.loads(self.format_path.read_bytes())["format"])
+        except (ValueError, KeyError, TypeError):
+            raise Refusal(f"{self.format_path} names no run folder format. Choose another folder.") from None
+        if found > FORMAT:
+            raise Refusal(
+                f"{self.path} has run folder format {found}, and this halfstep reads up to {FORMAT}. Upgrade halfstep."
+            )

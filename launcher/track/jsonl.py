@@ -1,0 +1,31 @@
+"""metrics.jsonl, the record of a run."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from launcher.json_files import append_row, read_rows
+from launcher.track.metrics import StepMetrics
+
+
+class JsonlSink:
+    """Appends one strict JSON object a step."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def log(self, row: StepMetrics) -> None:
+        append_row(self._path, asdict(row))
+
+    def close(self) -> None:
+        """Nothing is held open between rows."""
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The rows in force, in step order: a later attempt supersedes earlier rows from its first step on."""
+    rows: list[dict[str, Any]] = []
+    for row in read_rows(path):
+        while rows and rows[-1]["step"] >= row["step"]:
+            rows.pop()
+        rows.append(row)
+    return rows

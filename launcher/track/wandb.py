@@ -1,0 +1,105 @@
+"""One W&B run, kept where it can neither end nor hold up training."""
+
+import os
+import queue
+import shlex
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from launcher.config.schema import Config
+from launcher.track.metrics import StepMetrics
+from launcher.track.wandb_mode import resolve_mode
+
+CLOSE_TIMEOUT_S = 30.0
+
+
+class WandbSink:
+    """Every call into wandb is made on a thread of its own. The first failure gives one warning and ends it."""
+
+    def __init__(self, config: Config, run_dir: Path, run_id: str, plan: dict[str, Any]) -> None:
+        self._config = config
+        self._run_dir = run_dir
+        self._mode = resolve_mode(config.wandb)
+        self._rows: queue.SimpleQueue[StepMetrics | None] = queue.SimpleQueue()
+        self._active = self._mode != "disabled"
+        self._thread = threading.Thread(target=self._serve, args=(run_id, plan), name="wandb", daemon=True)
+        if self._active:
+            self._thread.start()
+
+    def log(self, row: StepMetrics) -> None:
+        if self._active:
+            self._rows.put(row)
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._rows.put(None)
+            self._thread.join(CLOSE_TIMEOUT_S)
+        if self._thread.is_alive():
+            self._give_up(f"it did not finish within {CLOSE_TIMEOUT_S:g} s")
+            _kill_service()
+
+    def _serve(self, run_id: str, plan: dict[str, Any]) -> None:
+        try:
+            run = self._start(run_id, plan)
+            while (row := self._rows.get()) is not None:
+                run.log({key: value for key, value in _figures(row).items() if value is not None})
+            run.finish()
+        except Exception as error:
+            self._give_up(f"{type(error).__name__}: {error}")
+        # wandb would otherwise do this at exit, where nothing limits the wait.
+        with suppress(Exception):
+            sys.modules["wandb"].teardown()
+
+    def _start(self, run_id: str, plan: dict[str, Any]) -> Any:
+        if self._mode == "offline":
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline means that nothing is sent
+        import wandb
+
+        run = wandb.init(
+            id=run_id,
+            resume="allow" if self._mode == "online" else None,
+            mode=self._mode,
+            dir=self._run_dir,
+            name=self._config.run.name or self._run_dir.name,
+            project=self._config.wandb.project,
+            entity=self._config.wandb.entity,
+            tags=self._config.wandb.tags,
+            config={**asdict(self._config), "plan": plan},
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        # W&B drops a row whose own step is below the last one, as it is after a resume from an earlier checkpoint.
+        run.define_metric("step")
+        run.define_metric("*", step_metric="step")
+        if self._mode == "online":
+            _say(f"W&B: {run.url}")
+        else:
+            _say(f"W&B is offline. To upload: wandb login && wandb sync {shlex.quote(str(Path(run.dir).parent))}")
+        return run
+
+    def _give_up(self, cause: str) -> None:
+        if self._active:
+            self._active = False
+            _say(f"warning: W&B failed ({cause}). Training does not depend on it: metrics.jsonl has every step.")
+
+
+def _figures(row: StepMetrics) -> dict[str, Any]:
+    return {**asdict(row), "skipped": int(row.skipped)}  # W&B charts numbers, not booleans
+
+
+def _kill_service() -> None:
+    """End this process's stuck W&B service, which wandb would wait for at exit."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.name() == "wandb-core":
+                child.kill()
+
+
+def _say(text: str) -> None:
+    sys.stderr.write(text + "\n")  # one write, so that the training thread's lines cannot split it
+    sys.stderr.flush()
