@@ -1,0 +1,1 @@
+"""Describing and building transformers models, their first weights, and the fast path."""

@@ -34,3 +34,8 @@ class ModelShape:
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, without recomputation, as in appendix B of the PaLM paper."""
         return 6 * self.product_parameters + 12 * self.layers * self.width * seq_len
+
+
+def head_chunk_tokens(vocab_size: int) -> int:
+    """Tokens that the fused head takes at once: a power of two whose FP32 logits stay within 4 GiB."""
+    return 1 << ((1 << 30) // vocab_size).bit_length() - 1

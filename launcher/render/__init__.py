@@ -1,0 +1,1 @@
+"""A plan as the files and tables that other programs and people read. Pure functions."""

@@ -1,0 +1,53 @@
+"""Causal attention on the best kernel that the card has."""
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, PreTrainedModel
+
+_NAME = "halfstep_causal"
+_BEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+CAUSAL_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "opt")
+"""Architectures whose mask is the causal one and nothing more, unless they have a sliding window."""
+
+
+def use_causal_attention(model: PreTrainedModel, seq_len: int) -> bool:
+    """Switches to it if that leaves the result unchanged, and says whether it did.
+
+    transformers builds no mask for a kernel that has no mask function. That spares the host sync with which it
+    would look for packed sequences in every forward pass.
+    """
+    config = model.config
+    window = getattr(config, "sliding_window", None) or seq_len
+    if config.model_type not in CAUSAL_FAMILIES or window < seq_len or not getattr(config, "is_causal", True):
+        return False
+    AttentionInterface.register(_NAME, _causal_attention)
+    model.set_attn_implementation(_NAME)
+    return True
+
+
+def _causal_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **_: object,
+) -> tuple[torch.Tensor, None]:
+    assert attention_mask is None
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and not _has_grouped_kernel(query.dtype, query.device):
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    with sdpa_kernel(_BEST_FIRST, set_priority=True):
+        output = nn.functional.scaled_dot_product_attention(
+            query, key, value, dropout_p=dropout, scale=scaling, is_causal=True, enable_gqa=groups > 1
+        )
+    return output.transpose(1, 2).contiguous(), None
+
+
+@torch.compiler.assume_constant_result
+def _has_grouped_kernel(dtype: torch.dtype, device: torch.device) -> bool:
+    """Without cuDNN or flash attention, grouped heads would fall to the kernel that stores every score."""
+    return dtype != torch.float32 and (device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0))

@@ -1,0 +1,90 @@
+"""The output layer and the loss as one operation, a chunk of tokens at a time, so that no full logits exist."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+
+from launcher.plan.shape import head_chunk_tokens
+from launcher.precision.tf32 import tf32_off
+
+IGNORED = -100
+
+
+def fused_head_loss(
+    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, grad_scale: float, fp32_logits: bool
+) -> torch.Tensor:
+    """The sum of the counted tokens' cross-entropies.
+
+    `grad_scale` is the gradient that the sum is about to get, loss scale included. The logits' gradient is multiplied
+    by it before it is rounded to 16 bits; afterwards would be too late for what had been flushed to zero.
+    """
+    hidden = hidden.flatten(0, -2).to(weight.dtype)
+    with tf32_off() if fp32_logits else nullcontext():
+        return _HeadLoss.apply(hidden, weight, labels.flatten(), grad_scale, fp32_logits, torch.is_grad_enabled())
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Takes both gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        labels: torch.Tensor,
+        grad_scale: float,
+        fp32_logits: bool,
+        with_grads: bool,
+    ) -> torch.Tensor:
+        total = torch.zeros((), device=hidden.device)
+        scale = torch.full_like(total, grad_scale)  # as a tensor, so that a new scale needs no new graph
+        hidden_grad, weight_grad = torch.empty_like(hidden), None
+        size = head_chunk_tokens(len(weight))
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            logits = _fp32_product(hidden[rows], weight.t()) if fp32_logits else hidden[rows] @ weight.t()
+            loss, logits_grad = _compiled_cross_entropy()(logits, labels[rows], scale, hidden.dtype)
+            del logits
+            total += loss
+            if with_grads:
+                torch.mm(logits_grad, weight, out=hidden_grad[rows])
+                chunk_grad = _fp32_product(logits_grad.t(), hidden[rows])
+                weight_grad = chunk_grad if weight_grad is None else weight_grad.add_(chunk_grad)
+                del chunk_grad
+            del logits_grad
+        ctx.save_for_backward(hidden_grad, weight_grad, scale)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden_grad, weight_grad, scale = ctx.saved_tensors
+        correction = grad / scale  # 1 if the caller was right
+        rounded = torch.mul(weight_grad, correction, out=torch.empty_like(weight_grad, dtype=hidden_grad.dtype))
+        return (hidden_grad.float() * correction).to(hidden_grad.dtype), rounded, None, None, None, None
+
+
+def _fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Products of 16-bit numbers are exact in FP32, so a GPU can hand over its accumulator at 16-bit speed."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.mm(left.float(), right.float())
+
+
+def _cross_entropy(
+    logits: torch.Tensor, labels: torch.Tensor, scale: torch.Tensor, grad_dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    logits, labels = logits.float(), labels[:, None]
+    counted = labels != IGNORED
+    normaliser = torch.logsumexp(logits, -1, keepdim=True)
+    losses = normaliser - logits.gather(1, labels.clamp(min=0))
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels
+    grad = ((logits - normaliser).exp() - is_label.float()) * scale
+    return torch.where(counted, losses, 0).sum(), torch.where(counted, grad, 0).to(grad_dtype)
+
+
+@cache
+def _compiled_cross_entropy() -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+    return torch.compile(_cross_entropy, dynamic=False)

@@ -1,0 +1,69 @@
+"""Turns a transformers model into what the engine trains: FP32 layers, fast path, recomputation, and the loss."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from launcher.model.attention import use_causal_attention
+from launcher.model.head import IGNORED, fused_head_loss
+from launcher.plan.plan import Plan
+from launcher.precision.casting import DTYPES
+from launcher.precision.fallback import fp32_modules, keep_in_fp32
+from launcher.precision.roles import find_blocks, find_modules
+
+
+def prepare_model(model: PreTrainedModel, plan: Plan) -> None:
+    """Afterwards `model(inputs, labels, grad_scale)` gives the sum of the counted tokens' losses."""
+    if plan.fast_path and plan.shape.attention == "sdpa":
+        use_causal_attention(model, plan.config.data.seq_len)
+
+    # A module tied to an FP32-stored weight must cast its output back too.
+    stored = set(plan.fp32_stored_parameters)
+    sharing = [name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False) if name in stored]
+    layers = [*plan.fp32_layers, *sharing]
+    keep_in_fp32(model, layers, dtype=DTYPES[plan.precision])
+
+    for block in find_blocks(model).values():
+        # Only `forward` is compiled, since ZeRO-3's hooks would break the graph apart.
+        if plan.fast_path and plan.shape.plain_blocks_reason is None:
+            block.forward = torch.compile(block.forward, dynamic=False)
+        # Around the compiled forward: transformers' own switch would turn compilation off.
+        if plan.recompute:
+            block.forward = partial(_recompute, block.forward)
+
+    if plan.fast_path and plan.shape.plain_head_reason is None:
+        head = model.get_output_embeddings()
+        wide = fp32_modules(model, {layer: find_modules(model, layer) for layer in layers})
+        # As the head's forward, so that ZeRO-3 gathers its weight.
+        head.forward = partial(_head_loss, head, head in wide.values())
+        model.forward = partial(_fused_loss, model)
+    else:
+        model.forward = partial(_plain_loss, model)
+
+
+def _recompute(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _head_loss(
+    head: nn.Linear, fp32_logits: bool, hidden: torch.Tensor, labels: torch.Tensor, grad_scale: float
+) -> torch.Tensor:
+    return fused_head_loss(hidden, head.weight, labels, grad_scale, fp32_logits)
+
+
+def _fused_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: torch.Tensor, grad_scale: float) -> torch.Tensor:
+    hidden = model.base_model(input_ids=inputs, use_cache=False)[0]
+    return model.get_output_embeddings()(hidden, labels, grad_scale)
+
+
+def _plain_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: torch.Tensor, grad_scale: float) -> torch.Tensor:
+    output = type(model).forward(model, input_ids=inputs, use_cache=False, return_dict=True)
+    loss = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+    if (balance := output.get("aux_loss")) is not None:  # a mixture of experts' load-balancing term, a mean
+        loss = loss + model.config.get_text_config().router_aux_loss_coef * balance * (labels != IGNORED).sum()
+    return loss

@@ -1,0 +1,114 @@
+"""Reads a pretrained model's files tensor by tensor, under the names that its modules use."""
+
+import re
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
+
+# from_pretrained needs room for the whole model. These are the steps that it takes to rename and merge tensors.
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from launcher.config.schema import ModelConfig
+from launcher.errors import Refusal
+from launcher.model.build import build_skeleton
+from launcher.model.source import is_pretrained, load_config, pin_revision, weight_files
+
+
+def fetch(model: ModelConfig) -> ModelConfig:
+    """Downloads a pretrained model, checks that its files fill the model, and pins its revision."""
+    model = pin_revision(model)
+    if is_pretrained(model):
+        PretrainedWeights(build_skeleton(load_config(model)), weight_files(model))
+    return model
+
+
+class PretrainedWeights:
+    """Matches files to a model, refusing any misfit. Iterating yields each parameter and buffer, unrounded."""
+
+    def __init__(self, skeleton: PreTrainedModel, files: list[Path]) -> None:
+        self.skeleton = skeleton
+        self.where = f"model.source: {files[0].parent}"
+        self.expected = skeleton.state_dict(keep_vars=True)
+        self.readers = {name: reader for path in files for name, reader in _readers(path).items()}
+        self.transforms, self.sources, unexpected = self._match()
+        found = {id(self.expected[name]) for name, _ in self._convert(lambda read: read().to("meta"))}
+        missing = [name for name, tensor in self.expected.items() if id(tensor) not in found]
+        missing = [name for name in missing if isinstance(self.expected[name], torch.nn.Parameter)]
+        # transformers has no public list of the stale tensors that it passes over.
+        stale = [*(skeleton._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
+        for kind, names in (("lacks", missing), ("has no place in the model for", _not_ignored(unexpected, stale))):
+            if names:
+                raise Refusal(
+                    f"{self.where} {kind} {len(names)} tensors, such as {', '.join(names[:3])}. "
+                    "Use the config that these weights were saved with, and leave its shape unchanged."
+                )
+
+    def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from self.skeleton.named_buffers()  # those in the files follow, and win
+        first_name = {id(parameter): name for name, parameter in self.skeleton.named_parameters()}
+        for name, tensor in self._convert(lambda read: read()):
+            yield first_name.get(id(self.expected[name]), name), tensor
+
+    def _match(self) -> tuple[dict[str, Any], dict[str, list[tuple[str, str]]], list[str]]:
+        mapping = get_model_conversion_mapping(self.skeleton)
+        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        prefix = self.skeleton.base_model_prefix
+        transforms, sources, unexpected = {}, dict[str, list[tuple[str, str]]](), []
+        for stored in sorted(self.readers, key=dot_natural_key):
+            name, pattern = rename_source_key(stored, renamings, converters, prefix, self.expected)
+            if name not in self.expected and stored in self.expected:
+                name, pattern = stored, None
+            if name not in self.expected:
+                unexpected.append(name)
+                continue
+            transforms[name] = by_pattern.get(pattern)
+            sources.setdefault(name, []).append((stored, pattern))
+        return transforms, sources, unexpected
+
+    def _convert(self, load: Callable[[Callable[[], torch.Tensor]], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        for first, sources in self.sources.items():
+            if self.transforms[first] is None:
+                tensors = {first: load(self.readers[sources[0][0]])}
+            else:
+                converter = deepcopy(self.transforms[first])
+                for stored, pattern in sources:
+                    converter.add_tensor(first, stored, pattern, load(self.readers[stored]))
+                tensors = converter.convert(first, model=self.skeleton, config=self.skeleton.config)
+            for name, tensor in tensors.items():
+                tensor = tensor[0] if isinstance(tensor, list) else tensor
+                if tensor.shape != self.expected[name].shape:
+                    raise Refusal(
+                        f"{self.where} has {name} with shape {list(tensor.shape)}, but the config gives it "
+                        f"{list(self.expected[name].shape)}. Leave a pretrained model's shape unchanged."
+                    )
+                yield name, tensor
+
+
+def _not_ignored(names: list[str], patterns: list[str]) -> list[str]:
+    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]
+
+
+def _readers(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+    """Both formats are memory-mapped, so a rank reads only the pages that it copies."""
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                return {name: partial(_read_tensor, path, name) for name in file.keys()}  # noqa: SIM118 (no dict)
+        tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        return {name: tensor.detach for name, tensor in tensors.items()}
+    except (SafetensorError, RuntimeError, OSError) as error:
+        raise Refusal(f"model.source: {path} cannot be read ({error}). Copy or download it again.") from error
+
+
+def _read_tensor(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, "pt") as file:  # a map of its own, so that its pages are dropped with the tensor
+        return file.get_tensor(name)

@@ -1,0 +1,50 @@
+"""The model's own random initialisation, in FP32, one block at a time."""
+
+import hashlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from launcher.errors import RunFailure
+from launcher.precision.roles import find_blocks, has_parameters, is_inside
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on all of `parts`, and is the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
+
+
+def random_weights(skeleton: PreTrainedModel, seed: int, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields each parameter and buffer. The values depend on the seed and the device type alone."""
+    blocks = find_blocks(skeleton)
+    modules = dict(skeleton.named_modules())
+    outside = [n for n, m in modules.items() if has_parameters(m, False) and not any(is_inside(n, b) for b in blocks)]
+    names = {name for name, _ in skeleton.named_parameters()}  # a tied weight once
+    for unit in dict.fromkeys([*outside, *blocks]):
+        inner = [name for name in modules if name == unit or (unit in blocks and is_inside(name, unit))]
+        placeholders = {
+            (owner, key): parameter for owner in inner for key, parameter in modules[owner].named_parameters(recurse=False)
+        }
+        for (owner, key), parameter in placeholders.items():
+            setattr(modules[owner], key, nn.Parameter(torch.full(parameter.shape, torch.nan, device=device)))
+        # Children first: a parent may overrule them, as GPT-2 does to scale its output projections.
+        for name in reversed([name for name in modules if is_inside(unit, name)] + inner):
+            torch.manual_seed(derive_seed(seed, unit, name))
+            _initialise(modules, name)
+        for (owner, key), placeholder in placeholders.items():
+            name, value = f"{owner}.{key}".lstrip("."), getattr(modules[owner], key).detach()
+            setattr(modules[owner], key, placeholder)
+            if name in names:
+                if value.isnan().any():
+                    raise RunFailure(f"transformers does not initialise {name}. Start from pretrained weights instead.")
+                yield name, value
+    yield from skeleton.named_buffers()
+
+
+@torch.no_grad()
+def _initialise(modules: dict[str, nn.Module], name: str) -> None:
+    owners = [m for key, m in modules.items() if isinstance(m, PreTrainedModel) and (key == name or is_inside(name, key))]
+    # The public entry point initialises the whole model at once, which no rank has room for.
+    owners[-1]._init_weights(modules[name])

@@ -1,0 +1,109 @@
+"""From `model.source` or `model.architecture` to a transformers config and weight files."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers.utils import cached_file
+
+from launcher.config.schema import ModelConfig
+from launcher.errors import Refusal, nearest
+
+# In order of preference: many hub repositories hold both.
+WEIGHT_FILES = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+
+
+def is_pretrained(model: ModelConfig) -> bool:
+    return model.source is not None and not Path(model.source).is_file()
+
+
+def load_config(model: ModelConfig) -> PreTrainedConfig:
+    """The transformers config, with `model.config` applied."""
+    stored = _read_config_file(model) if model.source else {"model_type": model.architecture}
+    architecture = stored.get("model_type")
+    where = f"model.source: the model_type of {model.source}" if model.source else "model.architecture"
+    if architecture not in CONFIG_MAPPING:
+        raise Refusal(
+            f"{where} is `{architecture}`, which this transformers does not have. "
+            f"Nearest: {nearest(str(architecture), CONFIG_MAPPING.keys())[0]}. A newer transformers may have it."
+        )
+    config_class = CONFIG_MAPPING[architecture]
+    if config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise Refusal(f"{where} is `{architecture}`, which is not a causal language model. Choose one that is.")
+    if "quantization_config" in stored:
+        raise Refusal(f"model.source: {model.source} is quantised and cannot be trained. Use its unquantised original.")
+
+    changes = {config_class.attribute_map.get(key, key): value for key, value in model.config.items()}
+    known = _build(config_class, stored, where).to_dict()
+    for key in changes:
+        if key not in known:
+            raise Refusal(
+                f"model.config.{key}: a {architecture} config has no such field. Did you mean {nearest(key, known)[0]}?"
+            )
+    return _build(config_class, stored | changes, "model.config")
+
+
+def _build(config_class: Any, fields: dict[str, Any], where: str) -> PreTrainedConfig:
+    try:
+        return config_class.from_dict(json.loads(json.dumps(fields)))  # a copy: it edits nested values
+    except Exception as error:  # its validators raise many types
+        raise Refusal(f"{where}: transformers rejects this config. Correct it: {error}") from error
+
+
+def _read_config_file(model: ModelConfig) -> dict[str, Any]:
+    source = Path(str(model.source))
+    path = source if source.is_file() else _locate(model, "config.json")
+    if path is None:
+        raise Refusal(f"model.source: {source} has no config.json. Name a model folder, a config.json or a hub model.")
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise Refusal(f"model.source: {path} is not valid JSON ({error}). Name a model's config.json.") from error
+    if not isinstance(fields, dict) or "model_type" not in fields:
+        raise Refusal(f"model.source: {path} has no model_type. Name a transformers config.json.")
+    return fields
+
+
+def _locate(model: ModelConfig, filename: str) -> Path | None:
+    """A file of the model's folder or hub repository, downloaded if need be; None if it has no such file."""
+    source = str(model.source)
+    if Path(source).is_dir():
+        return path if (path := Path(source, filename)).exists() else None
+    try:
+        found = cached_file(source, filename, revision=model.revision)
+    except (OSError, ValueError) as error:
+        if filename != "config.json" and "does not appear to have a file" in str(error):
+            return None
+        raise Refusal(
+            f"model.source: `{source}` is no file or folder here, and {filename} cannot be had from the hub. "
+            f"Check the name, the network and `hf auth login`. ({str(error).splitlines()[0]})"
+        ) from error
+    return Path(found) if found else None
+
+
+def weight_files(model: ModelConfig) -> list[Path]:
+    """A pretrained model's weight files, downloaded if need be."""
+    for filename in WEIGHT_FILES:
+        if (path := _locate(model, filename)) is None:
+            continue
+        if not filename.endswith(".json"):
+            return [path]
+        shards = {name: _locate(model, name) for name in sorted(set(json.loads(path.read_text())["weight_map"].values()))}
+        if missing := [name for name, shard in shards.items() if shard is None]:
+            raise Refusal(f"model.source: {path} lists {missing[0]}, which is missing. Copy or download it again.")
+        return [shard for shard in shards.values() if shard]
+    raise Refusal(
+        f"model.source: {model.source} has no weights ({' or '.join(WEIGHT_FILES[1::2])}). "
+        "To start from random weights, name its config.json instead."
+    )
+
+
+def pin_revision(model: ModelConfig) -> ModelConfig:
+    """Names a hub model's commit, so that every worker and every resume reads the same files."""
+    if model.source is None or Path(model.source).exists():
+        return model
+    config_path = _locate(model, "config.json")
+    assert config_path is not None
+    return replace(model, revision=config_path.parent.name)  # the cache names a snapshot after its commit

@@ -1,0 +1,24 @@
+"""Batch arithmetic."""
+
+from launcher.config.schema import Config
+from launcher.errors import Refusal
+
+
+def sequences_per_rank(config: Config, world_size: int) -> int:
+    """Refuses a global batch that the ranks and micro-batches cannot share evenly."""
+    batch, micro_batch = config.train.global_batch, config.train.micro_batch
+    unit = world_size * (1 if micro_batch == "auto" else micro_batch)
+    if batch % unit:
+        below = batch // unit * unit
+        offer = f"{below} or {below + unit}" if below else str(unit)
+        split = f"{world_size} ranks" + ("" if micro_batch == "auto" else f" x train.micro_batch={micro_batch}")
+        raise Refusal(f"train.global_batch={batch} is not a multiple of {split} = {unit}. Use train.global_batch={offer}.")
+    return batch // world_size
+
+
+def count_steps(config: Config) -> int:
+    train = config.train
+    if train.steps is not None:
+        return train.steps
+    assert train.tokens is not None
+    return -(-train.tokens // (train.global_batch * config.data.seq_len))

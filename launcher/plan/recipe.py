@@ -1,0 +1,63 @@
+"""The precision recipe: its format, FP32 layers and loss scale, checked against the hardware and the model."""
+
+from launcher.config.schema import Config, Format, HardwareConfig, LossScaleConfig
+from launcher.errors import Refusal
+from launcher.plan.shape import ModelShape
+
+_INSTEAD: dict[Format, tuple[Format, ...]] = {"bf16": ("fp16",), "fp16": ("bf16",), "tf32": (), "fp32": ()}
+
+
+def has_format(hardware: HardwareConfig, precision: Format) -> bool:
+    return hardware.device == "cpu" or precision == "fp32" or precision in hardware.tflops
+
+
+def choose_format(config: Config, shape: ModelShape) -> tuple[Format, str | None]:
+    """The format, and the reason if it was left at `auto`."""
+    asked, hardware = config.precision.format, config.hardware
+    if asked != "auto":
+        if not has_format(hardware, asked):
+            instead = next((other for other in _INSTEAD[asked] if has_format(hardware, other)), "fp32")
+            raise Refusal(f"precision={asked}: {hardware.name} has no {asked} units. Use precision={instead}.")
+        return asked, None
+    if hardware.device == "cpu":
+        return "fp32", "16 bits gain little on a CPU"
+    bf16 = has_format(hardware, "bf16")
+    if bf16 and shape.saved_dtype == "bfloat16":
+        return "bf16", "the model was pretrained in it"
+    if shape.parameters < 100e6:
+        if has_format(hardware, "tf32"):
+            return "tf32", "under 100M parameters FP32 storage is cheap, and TF32 speeds its products up"
+        return "fp32", "under 100M parameters it is affordable"
+    if bf16 and shape.parameters > 1e9:
+        return "bf16", "above 1B parameters FP32's range is worth more than fp16's extra digits"
+    return "fp16", "dynamic loss scaling is enough up to 1B parameters" if bf16 else f"{hardware.name} has no bf16"
+
+
+def choose_fp32_layers(config: Config, shape: ModelShape, precision: Format) -> tuple[str, ...]:
+    layers = config.precision.fp32_layers
+    if layers == "auto":
+        defaults = ("norm", "head") if precision in ("fp16", "bf16") else ()
+        layers = tuple(role for role in defaults if role in shape.layer_parameters)
+    return tuple(dict.fromkeys([*layers, *config.precision.extra_fp32_layers]))
+
+
+def choose_loss_scale(config: Config, precision: Format) -> LossScaleConfig | None:
+    loss_scale = config.precision.loss_scale
+    if precision == "fp16":
+        return loss_scale or LossScaleConfig()
+    if loss_scale is not None:
+        raise Refusal(
+            f"precision.loss_scale does nothing under {precision}, which has FP32's range: a power of two changes "
+            "only the exponent, so the gradients are bit for bit the same. Remove it, or use precision=fp16."
+        )
+    return None
+
+
+def precision_warnings(config: Config, shape: ModelShape, precision: Format) -> list[str]:
+    warnings = []
+    if precision == "tf32" and config.hardware.device == "cpu":
+        warnings.append("tf32 is plain fp32 on a CPU: only NVIDIA GPUs from the A100 on have TF32 units.")
+    if precision == "fp16" and shape.saved_dtype == "bfloat16":
+        remedy = "Use precision=bf16." if has_format(config.hardware, "bf16") else "Expect to need more FP32 layers."
+        warnings.append(f"The model was saved in bf16, and its activations may pass fp16's limit of 65504. {remedy}")
+    return warnings

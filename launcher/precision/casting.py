@@ -1,0 +1,45 @@
+"""Casts the floating-point tensors in a module's arguments and results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+HALF = (torch.float16, torch.bfloat16)
+
+
+def map_floats(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Applies `function` to each 16- or 32-bit float tensor in nested tuples, lists and dicts."""
+    if isinstance(value, torch.Tensor):
+        return function(value) if value.dtype in (*HALF, torch.float32) else value
+    if isinstance(value, dict):
+        return type(value)(**{key: map_floats(function, item) for key, item in value.items()})
+    if type(value) in (tuple, list):
+        return type(value)([map_floats(function, item) for item in value])
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*[map_floats(function, item) for item in value])
+    return value
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    return map_floats(lambda tensor: tensor.to(dtype), value)
+
+
+def floats_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_floats(note, value)
+    return found
+
+
+def narrowest(value: Any) -> torch.dtype:
+    """The 16-bit type among the tensors in `value`, or FP32 if there is none."""
+    for tensor in floats_in(value):
+        if tensor.dtype in HALF:
+            return tensor.dtype
+    return torch.float32

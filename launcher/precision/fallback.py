@@ -1,0 +1,137 @@
+"""Decides which wrapper each module gets, so that the chosen layers compute in FP32."""
+
+from collections.abc import Iterable
+from functools import partial, update_wrapper, wraps
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from launcher.precision import forwards
+from launcher.precision.casting import HALF, narrowest
+from launcher.precision.roles import (
+    Modules,
+    find_attention,
+    find_blocks,
+    find_head,
+    find_modules,
+    find_norms,
+    has_parameters,
+    is_inside,
+)
+
+LayerClass = TypeVar("LayerClass", bound=type[nn.Module])
+_WRAPPERS = (forwards.in_fp32, forwards.narrow_input, forwards.fp32_stream, forwards.fp32_scores)
+
+
+def fp32(layer_class: LayerClass) -> LayerClass:
+    """Class decorator: the layer computes in FP32, and hands on the type that it was given."""
+    forward = layer_class.forward
+
+    @wraps(forward)
+    def forward_in_fp32(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return forwards.in_fp32(self, partial(forward, self), None, *args, **kwargs)
+
+    layer_class.forward = forward_in_fp32
+    return layer_class
+
+
+def keep_in_fp32(
+    model: nn.Module, layers: Iterable[str] = ("norm", "head"), *, dtype: torch.dtype | None = None
+) -> dict[str, list[str]]:
+    """Makes the layers named by role or glob compute in FP32, in place, and returns the modules that each named.
+
+    Parameters keep their names, types and ties. `dtype` is the type that the rest of the model works in; give it
+    if the model is cast only later. A second call replaces the first one's list.
+    """
+    groups = {layer: find_modules(model, layer) for layer in ([layers] if isinstance(layers, str) else layers)}
+    _unwrap(model)
+    dtype = dtype or narrowest(list(model.parameters()))
+    _wrap_all(model, groups, dtype if dtype in HALF else None)
+    return {layer: list(modules) for layer, modules in groups.items()}
+
+
+def fp32_modules(model: nn.Module, groups: dict[str, Modules]) -> Modules:
+    """The outermost modules that compute wholly in FP32."""
+    chosen = {name for layer, group in groups.items() if layer not in ("attention", "residual") for name in group}
+    if "residual" in groups:  # they read the stream, which may not fit in 16 bits
+        chosen |= set(find_norms(model))
+    if "attention" in groups:  # no projection modules to stop at
+        chosen |= {name for name, module in groups["attention"].items() if has_parameters(module, recurse=False)}
+    blocks = find_blocks(model)
+
+    def walk(name: str, module: nn.Module, inherited: bool) -> Modules:
+        inherited = inherited or name in chosen
+        children = {f"{name}.{key}".lstrip("."): child for key, child in module.named_children()}
+        # Lists have no forward, and blocks must stay separate units to gather and recompute.
+        is_container = not name or isinstance(module, nn.ModuleList | nn.ModuleDict)
+        is_container = is_container or any(is_inside(block, name) for block in blocks)
+        if (inherited and not is_container) or (inherited and not children):
+            return {name: module}
+        found = {k: m for key, child in children.items() for k, m in walk(key, child, inherited).items()}
+        weighted = [key for key, child in children.items() if has_parameters(child)]
+        whole = len(weighted) > 1 and all(key in found for key in weighted) and not has_parameters(module, False)
+        # What lies between FP32 layers, such as an MLP's gated product, is then FP32 too.
+        return {name: module} if whole and not is_container else found
+
+    return walk("", model, False)
+
+
+def is_fused_attention(module: nn.Module) -> bool:
+    """Whether a transformers attention module calls a fused kernel, which keeps scores and softmax in FP32."""
+    # transformers has no public way to read which kernel a module uses.
+    return getattr(getattr(module, "config", None), "_attn_implementation", None) not in (None, "eager")
+
+
+def _wrap_all(model: nn.Module, groups: dict[str, Modules], dtype: torch.dtype | None) -> None:
+    wide = fp32_modules(model, groups)
+    rest = {name: module for name, module in model.named_modules() if not _is_within(name, wide)}
+    eager = {n: m for n, m in groups.get("attention", {}).items() if n in rest and not is_fused_attention(m)}
+    stream = groups.get("residual", {})
+    feeding_fp32 = _feeding_fp32(model, wide, eager, bool(stream))
+
+    for name, module in wide.items():
+        _wrap(module, forwards.in_fp32, torch.float32 if name in feeding_fp32 else dtype)
+    for name, module in rest.items():
+        if name in eager:
+            _wrap(module, forwards.fp32_scores, torch.float32 if stream else dtype)
+        elif name in stream:
+            _wrap(module, forwards.fp32_stream, dtype)
+        elif has_parameters(module, recurse=False):
+            in_eager = _is_within(name, eager)
+            if in_eager or (stream and not any(is_inside(block, name) for block in stream)):
+                _wrap(module, forwards.narrow_input, in_eager)
+
+
+def _feeding_fp32(model: nn.Module, wide: Modules, eager: Modules, fp32_residual: bool) -> set[str]:
+    """The FP32 modules whose output is not cast back."""
+    names = {name for name in wide if _is_within(name, eager)} | set(find_head(model))
+    if fp32_residual:  # 16-bit layers then narrow their own input; only an attention kernel cannot
+        before_kernel = set()
+        for name, attention in find_attention(model).items():
+            norms = find_norms(attention)
+            weighted = [key for key, child in attention.named_children() if has_parameters(child) and key not in norms]
+            before_kernel |= {f"{name}.{key}" for key, _ in attention.named_children() if key not in weighted[-1:]}
+        names |= set(wide) - before_kernel
+    chains = [list(find_blocks(model))] + [
+        [f"{name}.{key}".lstrip(".") for key, child in module.named_children() if has_parameters(child)]
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Sequential)
+    ]
+    return names | {name for chain in chains for name, after in zip(chain, chain[1:], strict=False) if after in wide}
+
+
+def _is_within(name: str, modules: Modules) -> bool:
+    parts = name.split(".")
+    return any(".".join(parts[:count]) in modules for count in range(1, len(parts) + 1))
+
+
+def _wrap(module: nn.Module, wrapper: Any, setting: object) -> None:
+    # A partial, unlike a closure, follows the module through deepcopy and pickle.
+    module.forward = update_wrapper(partial(wrapper, module, module.forward, setting), module.forward, updated=())
+
+
+def _unwrap(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module.forward, partial) and module.forward.func in _WRAPPERS:
+            module.forward = module.forward.args[1]

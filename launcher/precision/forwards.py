@@ -1,0 +1,70 @@
+"""The wrappers that stand in for a module's `forward`. Each takes the module and its own forward first."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.precision.casting import HALF, cast, floats_in, narrowest
+from launcher.precision.tf32 import call_without_tf32, tf32_is_on
+
+Forward = Callable[..., Any]
+
+
+def in_fp32(module: nn.Module, forward: Forward, hand_on: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Upcasts inputs and weights. Hands on `hand_on`, or if that is None the type that it was working in."""
+    tensors = [*module.parameters(), *floats_in((args, kwargs))]
+    if not tensors:
+        return forward(*args, **kwargs)
+    device = tensors[-1].device
+    wide_args, wide_kwargs = cast((args, kwargs), torch.float32)
+    with torch.autocast(device.type, enabled=False):
+        if tf32_is_on() and any(parameter.dim() != 1 for parameter in module.parameters()):
+            output = call_without_tf32(lambda: _with_fp32_weights(module, forward, wide_args, wide_kwargs), device)
+        else:  # TF32 only touches products
+            output = _with_fp32_weights(module, forward, wide_args, wide_kwargs)
+    return cast(output, hand_on or narrowest(floats_in((args, kwargs)) or tensors))
+
+
+def _with_fp32_weights(module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    # An instance attribute hides the registered tensor, which stays where optimizers and ZeRO expect it.
+    hidden = []
+    for owner in module.modules():
+        for name, _ in chain(owner.named_parameters(recurse=False), owner.named_buffers(recurse=False)):
+            tensor = getattr(owner, name)  # ZeRO-3 gathers a child's weight on this access
+            if tensor.dtype in HALF:
+                hidden.append((owner, name, tensor))
+    for owner, name, tensor in hidden:
+        owner.__dict__[name] = tensor.float()
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for owner, name, tensor in hidden:
+            wide = owner.__dict__.pop(name)
+            if not isinstance(tensor, nn.Parameter):
+                tensor.data.copy_(wide.detach())  # running statistics are updated in place
+
+
+def narrow_input(module: nn.Module, forward: Forward, widen: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """For a 16-bit layer that FP32 values flow into. With `widen`, FP32 flows out as well."""
+    args, kwargs = cast((args, kwargs), narrowest(list(module.parameters(recurse=False))))
+    output = forward(*args, **kwargs)
+    return cast(output, torch.float32) if widen else output
+
+
+def fp32_stream(module: nn.Module, forward: Forward, dtype: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
+    """For a block: its first argument is the residual stream. Masks and rotary tables meet 16-bit queries."""
+    stream = cast(args[:1], torch.float32)
+    rest, kwargs = cast((args[1:], kwargs), dtype or narrowest(list(module.parameters())))
+    return forward(*stream, *rest, **kwargs)
+
+
+def fp32_scores(module: nn.Module, forward: Forward, hand_on: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
+    """For eager attention whose projections widen their output: all between them is then FP32."""
+    dtype = narrowest(list(module.parameters()))
+    if dtype == torch.float32:  # under autocast or TF32 no cast holds the scores apart from the projections
+        return in_fp32(module, forward, hand_on, *args, **kwargs)
+    args, kwargs = cast((args, kwargs), torch.float32)
+    return cast(forward(*args, **kwargs), hand_on or dtype)

@@ -1,0 +1,98 @@
+"""Finds the modules that a role or a glob names."""
+
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from launcher.errors import Refusal, nearest
+
+Modules = dict[str, nn.Module]
+
+
+def has_parameters(module: nn.Module, recurse: bool = True) -> bool:
+    return any(True for _ in module.parameters(recurse))
+
+
+def is_inside(name: str, parent: str) -> bool:
+    return name != parent and (not parent or name.startswith(parent + "."))
+
+
+def find_blocks(model: nn.Module) -> Modules:
+    """The repeated layers: the children of the list that holds the most parameter tensors."""
+    lists = {name: module for name, module in model.named_modules() if _is_block_list(module)}
+    if not lists:
+        return {}
+    # Tensors, not elements: under ZeRO-3 every parameter looks empty.
+    name = max(lists, key=lambda name: len(list(lists[name].parameters())))
+    return {f"{name}.{index}".lstrip("."): block for index, block in lists[name].named_children()}
+
+
+def _is_block_list(module: nn.Module) -> bool:
+    uniform = isinstance(module, nn.Sequential) and len({type(child) for child in module}) == 1
+    return (uniform or isinstance(module, nn.ModuleList)) and has_parameters(module)
+
+
+def find_norms(model: nn.Module) -> Modules:
+    # By name, since every model family writes its own class.
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.LayerNorm | nn.RMSNorm) or re.search("Norm(?!al)", type(module).__name__))
+        and not any(has_parameters(child) for child in module.children())
+    }
+
+
+def find_embeddings(model: nn.Module) -> Modules:
+    return {name: module for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
+
+
+def find_head(model: nn.Module) -> Modules:
+    """What a transformers model calls its output embeddings; in any other model, the last linear layer."""
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    declared = getattr(model, "get_output_embeddings", None)
+    heads = [declared()] if declared else linears[-1:]
+    return {name: module for name, module in model.named_modules() if module in heads}
+
+
+def find_attention(model: nn.Module) -> Modules:
+    """The innermost modules whose class is called attention."""
+    found = {
+        name: module
+        for name, module in model.named_modules()
+        if re.search("(Attention|Attn)(Block)?$", type(module).__name__) and has_parameters(module)
+    }
+    return {name: module for name, module in found.items() if not any(is_inside(other, name) for other in found)}
+
+
+ROLES: dict[str, Callable[[nn.Module], Modules]] = {
+    "norm": find_norms,
+    "embedding": find_embeddings,
+    "head": find_head,
+    "attention": find_attention,
+    "residual": find_blocks,
+}
+
+
+def find_modules(model: nn.Module, layer: str) -> Modules:
+    """The modules that a role or a glob names. Naming nothing is refused."""
+    if layer in ROLES:
+        found = ROLES[layer](model)
+        if not found:
+            raise Refusal(f"FP32 layers: this model has no `{layer}` layer that can be recognised. Name it by glob.")
+        return found
+    modules = {name: module for name, module in model.named_modules() if name}
+    found = {name: module for name, module in modules.items() if fnmatchcase(name, layer)}
+    if not found:
+        raise Refusal(
+            f"FP32 layers: `{layer}` is no role ({', '.join(ROLES)}) and matches no module. "
+            f"A glob must match a whole name. Nearest: {', '.join(_nearest_names(layer, modules))}."
+        )
+    return found
+
+
+def _nearest_names(glob: str, modules: Modules) -> list[str]:
+    # A few mistyped letters are closer to a name's last part than to any whole name.
+    by_ending = {"*." + name.rpartition(".")[2] for name in modules if "." in name}
+    return nearest(glob, [*ROLES, *sorted(by_ending)], 1) + nearest(glob, modules, 3)

@@ -1,0 +1,64 @@
+"""deepspeed.json. Every value is written out, because DeepSpeed's defaults are often not the safe ones."""
+
+import re
+from typing import Any
+
+from launcher.plan.plan import Plan
+
+
+def deepspeed_config(plan: Plan) -> dict[str, Any]:
+    # No train_batch_size: it follows from the rest, and would tie the file to one rank count.
+    return {
+        "train_micro_batch_size_per_gpu": plan.micro_batch,
+        "gradient_accumulation_steps": plan.grad_accum,
+        "gradient_clipping": plan.config.optimizer.clip,
+        "fp16": _fp16(plan),
+        "bf16": {"enabled": plan.precision == "bf16"},
+        "communication_data_type": "fp32",
+        "data_types": {
+            "grad_accum_dtype": "fp32",
+            # These are unanchored regular expressions.
+            "keep_in_fp32_modules": [f"^{re.escape(name)}$" for name in plan.fp32_stored_parameters],
+        },
+        "zero_optimization": _zero(plan),
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no build
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice a micro-batch
+    }
+
+
+def _fp16(plan: Plan) -> dict[str, Any]:
+    scale = plan.loss_scale
+    if scale is None:
+        return {"enabled": False}
+    return {
+        "enabled": True,
+        "loss_scale": 0 if scale.dynamic else scale.initial,
+        "initial_scale_power": scale.initial.bit_length() - 1,
+        "loss_scale_window": scale.window,
+        "hysteresis": scale.hysteresis,
+        "min_loss_scale": scale.min,
+    }
+
+
+def _zero(plan: Plan) -> dict[str, Any]:
+    on_gpu = plan.config.hardware.device == "cuda"
+    host = {"device": "cpu", "pin_memory": on_gpu}
+    zero: dict[str, Any] = {
+        "stage": plan.zero,
+        "contiguous_gradients": True,
+        "overlap_comm": on_gpu and plan.world_size > 1 and plan.zero > 1,
+        "reduce_bucket_size": plan.bucket_elements,
+        "allgather_bucket_size": plan.bucket_elements,
+        "offload_optimizer": host if plan.offload != "none" else {"device": "none"},
+    }
+    if plan.zero == 3:
+        zero |= {
+            "offload_param": host if plan.offload == "all" else {"device": "none"},
+            "stage3_prefetch_bucket_size": plan.bucket_elements,
+            "stage3_param_persistence_threshold": 10 * plan.shape.width,  # norms and biases stay gathered
+            "stage3_max_live_parameters": plan.live_parameters,
+            "stage3_max_reuse_distance": 0,
+            # Its F.linear lets go of a gathered weight after the forward pass, but cannot be compiled.
+            "memory_efficient_linear": not (plan.fast_path and plan.shape.plain_blocks_reason is None),
+        }
+    return zero
