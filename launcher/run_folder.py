@@ -47,6 +47,7 @@ class RunFolder:
         self.precision_path = self.path / "precision.json"
         self.metrics_path = self.path / "metrics.jsonl"
         self.events_path = self.path / "events.jsonl"
+        self.model_path = self.path / "model"
         self.checkpoints_path = self.path / "checkpoints"
         self.logs_path = self.path / "logs"
         self.worker_log_path = self.logs_path / "train.log"

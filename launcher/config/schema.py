@@ -98,6 +98,8 @@ class ClusterConfig:
     """Workers on each machine; processes on `hardware=cpu`. `auto` is every GPU, or one process."""
     timeout_s: int = 600
     """A rank that waits this long for the others ends the job."""
+    max_restarts: int = 0
+    """How often a job that crashed or hung starts again from its last checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,8 @@ class DataConfig:
     """The share of the corpus, taken from its end, that is held out for validation. 0 holds out nothing."""
     cache_dir: str | None = None
     """Where token files are kept. Unset: `halfstep` in the user's cache folder."""
+    allow_change: bool = False
+    """Let `resume` or a branch go on although the corpus, the tokenizer or the sample order has changed."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,32 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class CheckpointConfig:
+    """When checkpoints are saved, and which are kept. The last step and a stop are always saved."""
+
+    enabled: bool = True
+    """False saves nothing at all, as for a speed test."""
+    every: int = 1000
+    """Steps between saves. 0 never saves by steps."""
+    every_minutes: float = 30
+    """Minutes between saves. 0 never saves by time."""
+    keep: int = 2
+    """How many of the newest checkpoints are kept, beside the milestones."""
+    milestone_every: int = 0
+    """Steps between checkpoints that are never pruned. 0 makes none."""
+
+
+@dataclass(frozen=True)
+class InitConfig:
+    """Branching a new run from another run's checkpoint, which is left untouched."""
+
+    checkpoint: str | None = None
+    """`RUN` for its newest whole checkpoint, or `RUN@STEP`."""
+    load: Literal["all", "weights"] = "all"
+    """`all` goes on with the optimizer, step, schedule and place in the data. `weights` starts at step 0."""
+
+
+@dataclass(frozen=True)
 class RunConfig:
     """The run's folder and name."""
 
@@ -202,5 +232,7 @@ class Config:
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    init: InitConfig = InitConfig()
     run: RunConfig = RunConfig()
     wandb: WandbConfig = WandbConfig()

@@ -45,6 +45,11 @@ def load_config(model: ModelConfig) -> PreTrainedConfig:
     return _build(config_class, stored | changes, "model.config")
 
 
+def read_saved_config(folder: Path) -> PreTrainedConfig:
+    """The config that `save_pretrained` left in a run folder, so that the run outlives its `model.source`."""
+    return load_config(ModelConfig(source=str(folder / "config.json")))
+
+
 def _build(config_class: Any, fields: dict[str, Any], where: str) -> PreTrainedConfig:
     try:
         return config_class.from_dict(json.loads(json.dumps(fields)))  # a copy: it edits nested values

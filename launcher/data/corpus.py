@@ -1,0 +1,122 @@
+"""From `data.path` to a checked token file, once, in the launching process."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from launcher.config.schema import DataConfig
+from launcher.data.cache import cached_tokens
+from launcher.data.split import split_tokens
+from launcher.data.tokenfile import TokenFile, open_token_file, read_sidecar, token_file_prefix
+from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.errors import Refusal
+
+log = logging.getLogger(__name__)
+
+# A file without a sidecar is judged by this many evenly spaced stretches. Its fingerprint depends on both numbers.
+_STRETCHES = 256
+_STRETCH_TOKENS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A token file that is ready to train on. Plain JSON types, so that workers can read it from the run folder."""
+
+    prefix: str
+    """The absolute path, less `.bin` or `.idx`."""
+    tokens: int
+    documents: int
+    fingerprint: str
+    """A hash of the tokens, wherever they lie."""
+    tokenizer: str
+    """A name for `load_tokenizer`."""
+    tokenizer_fingerprint: str
+
+
+def prepare_corpus(data: DataConfig, vocab_size: int) -> Corpus:
+    """Tokenise `data.path` if need be, and check it against a model with `vocab_size` ids."""
+    if data.path is not None and not data.path.strip():
+        raise Refusal("data.path is empty. Name a file, folder or glob, or leave it unset for the built-in text.")
+    tokenizer = load_tokenizer(data.tokenizer)
+    if tokenizer.vocab_size > vocab_size:
+        raise Refusal(
+            f"data.tokenizer: {tokenizer.name} has {tokenizer.vocab_size:,} tokens, more than the model's vocabulary "
+            f"of {vocab_size:,}. Set model.config.vocab_size={tokenizer.vocab_size}, or choose another tokenizer."
+        )
+    named = token_file_prefix(data.path) if data.path else None
+    file = open_token_file(named or cached_tokens(data, tokenizer))
+    _check_size(len(file.ids), data)
+
+    sidecar = read_sidecar(file)
+    if sidecar is None:
+        largest_id, fingerprint = _survey(file)
+    elif sidecar.tokenizer_fingerprint == tokenizer.fingerprint:
+        largest_id, fingerprint = sidecar.largest_id, sidecar.fingerprint
+    else:
+        raise Refusal(
+            f"data.tokenizer: {file.prefix}.bin was made with {sidecar.tokenizer} (fingerprint "
+            f"{sidecar.tokenizer_fingerprint[:12]}), not with {tokenizer.name} ({tokenizer.fingerprint[:12]}). "
+            f"Set data.tokenizer={sidecar.tokenizer}, or point data.path at the text to tokenise it again."
+        )
+    _check_largest_id(file, largest_id, tokenizer, vocab_size)
+    if sidecar is None:  # with one, the tokenizer is known to fit the id type
+        _warn_if_narrow(file, vocab_size)
+    return Corpus(file.prefix, len(file.ids), file.documents, fingerprint, tokenizer.name, tokenizer.fingerprint)
+
+
+def _check_size(tokens: int, data: DataConfig) -> None:
+    split = split_tokens(tokens, data)
+    if split.train_sequences > 0:
+        return
+    name = data.path or "the built-in text"
+    if tokens == 0:
+        raise Refusal(f"data.path: {name} is empty. Name files that hold text.")
+    remedy = "lower data.validation_share" if split.validation_tokens else f"set data.seq_len={tokens - 1} or less"
+    raise Refusal(
+        f"data.path: {name} gives {split.train_tokens:,} training tokens, and one sequence of "
+        f"data.seq_len={data.seq_len} needs {data.seq_len + 1:,}. Add more text, or {remedy}."
+    )
+
+
+def _survey(file: TokenFile) -> tuple[int, str]:
+    """The largest id and a fingerprint, from the whole of a small file or a bounded sample of a large one."""
+    tokens = len(file.ids)
+    digest = hashlib.sha256()
+    if tokens <= _STRETCHES * _STRETCH_TOKENS:
+        starts = list(range(0, tokens, _STRETCH_TOKENS))
+    else:
+        starts = [n * (tokens - _STRETCH_TOKENS) // (_STRETCHES - 1) for n in range(_STRETCHES)]
+        digest.update(str(tokens).encode())
+    largest_id = 0
+    for start in starts:
+        ids = file.ids[start : start + _STRETCH_TOKENS]
+        if ids.min() < 0:
+            raise Refusal(f"{file.prefix}.bin holds the negative id {ids.min()}, so it is damaged. Tokenise again.")
+        largest_id = max(largest_id, int(ids.max()))
+        digest.update(ids.tobytes())
+    return largest_id, digest.hexdigest()
+
+
+def _check_largest_id(file: TokenFile, largest_id: int, tokenizer: Tokenizer, vocab_size: int) -> None:
+    if largest_id >= vocab_size:
+        raise Refusal(
+            f"{file.prefix}.bin holds id {largest_id}, outside the model's vocabulary of {vocab_size:,}. "
+            f"Set model.config.vocab_size={largest_id + 1} or more, or tokenise again with the model's tokenizer."
+        )
+    if largest_id >= tokenizer.vocab_size:
+        log.warning(
+            f"{file.prefix}.bin holds id {largest_id}, so it was not made with the run's tokenizer, {tokenizer.name}. "
+            "Training does not need the tokenizer, but decoding does: set data.tokenizer to the right one."
+        )
+
+
+def _warn_if_narrow(file: TokenFile, vocab_size: int) -> None:
+    limit = np.iinfo(file.ids.dtype).max
+    if vocab_size - 1 > limit:
+        log.warning(
+            f"{file.prefix}.bin is suspicious: its ids are {file.ids.dtype.name}, which ends at {limit:,}, but the "
+            f"model's vocabulary is {vocab_size:,}. Either another tokenizer made it, or larger ids wrapped around. "
+            "If in doubt, tokenise again."
+        )

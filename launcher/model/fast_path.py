@@ -1,0 +1,52 @@
+"""Finds out which parts of the fast path can stand in for a model's own."""
+
+from contextlib import ExitStack
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from launcher.precision.roles import find_blocks
+
+
+def plain_blocks_reason(model: PreTrainedModel) -> str | None:
+    if not find_blocks(model):
+        return "it has no list of blocks"
+    if any("expert" in name for name, _ in model.named_modules()):
+        return "its experts' shapes change with every batch"
+    return None
+
+
+class _DecoderOutput(tuple[torch.Tensor]):
+    """Stands in for any decoder's output: hidden states and nothing else."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self[0] if name == "last_hidden_state" else None
+
+
+def plain_head_reason(model: PreTrainedModel) -> str | None:
+    """Passes known values around the head, to see whether the model changes them on the way."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.bias is not None or model.base_model is model:
+        return "its head is not one linear layer without bias"
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        return "its loss has a load-balancing term"
+    hidden = torch.linspace(-1e4, 1e4, 2 * head.in_features).view(1, 2, -1)
+    logits = torch.linspace(-1e4, 1e4, 2 * head.out_features).view(1, 2, -1)
+    with ExitStack() as stack:
+        for decoder in {model.base_model, model.get_decoder()} - {model}:
+            stack.enter_context(patch.object(decoder, "forward", return_value=_DecoderOutput([hidden.clone()])))
+        called = stack.enter_context(patch.object(head, "forward", return_value=logits.clone()))
+        try:
+            output = model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False, return_dict=True)
+        except Exception:  # whatever else it needs, the plain path gives it
+            return "it does more between its decoder and its logits than apply the head"
+    if called.call_count != 1 or not _is_same(called.call_args.args[0], hidden):
+        return "it changes the hidden states before its head"
+    return None if _is_same(output.logits, logits) else "it scales or soft-caps its logits"
+
+
+def _is_same(seen: torch.Tensor, given: torch.Tensor) -> bool:
+    return not seen.is_meta and torch.equal(seen, given)
