@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from launcher.config.hardware import Format, HardwareConfig
+
 Auto = Literal["auto"]
-Format = Literal["fp32", "tf32", "fp16", "bf16"]
 Offload = Literal["none", "optimizer", "all"]
 Schedule = Literal["cosine", "linear", "constant", "wsd"]
 
@@ -68,22 +69,6 @@ class ParallelConfig:
     """What lives in host memory: `none`, the `optimizer`, or `all` (the weights too, ZeRO-3 only)."""
     recompute: bool | Auto = "auto"
     """Keep only each block's input, and compute its activations again in the backward pass."""
-
-
-@dataclass(frozen=True)
-class HardwareConfig:
-    """One kind of device. `hardware=` names a profile; without it, a local job detects its own."""
-
-    name: str = "auto"
-    """The profile's name."""
-    device: Literal["cpu", "cuda"] = "cpu"
-    """The torch device type. AMD cards are `cuda` too."""
-    match: str = ""
-    """A regular expression for the card's name as the driver reports it, used to detect it."""
-    memory_gib: float = 0
-    """Memory of one GPU."""
-    tflops: dict[Format, float] = field(default_factory=dict)
-    """Dense peak TFLOP/s of one GPU in each format. A format that is missing here is refused on this GPU."""
 
 
 @dataclass(frozen=True)
