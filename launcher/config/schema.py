@@ -1,24 +1,31 @@
 """Every setting, with its type, default and meaning."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Interval, MinLen
 
 from launcher.config.hardware import Format, HardwareConfig
 
 Auto = Literal["auto"]
 Offload = Literal["none", "optimizer", "all"]
 Schedule = Literal["cosine", "linear", "constant", "wsd"]
+Count = Annotated[int, Ge(1)]
+CountOrZero = Annotated[int, Ge(0)]
+Share = Annotated[float, Interval(ge=0, le=1)]
+BelowOne = Annotated[float, Interval(ge=0, lt=1)]
+Text = Annotated[str, MinLen(1)]
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     """Which causal language model to train."""
 
-    source: str | None = None
+    source: Text | None = None
     """A hub name or model folder (pretrained weights), or a lone config.json (random weights)."""
-    revision: str | None = None
+    revision: Text | None = None
     """The hub branch, tag or commit of `source`."""
-    architecture: str | None = None
+    architecture: Text | None = None
     """Without `source`: the transformers model type to build, such as `llama`, `opt` or `gpt_neox`."""
     config: dict[str, Any] = field(default_factory=dict)
     """Fields of the transformers config, such as `num_hidden_layers`. They win over those of `source`."""
@@ -32,13 +39,13 @@ class LossScaleConfig:
 
     dynamic: bool = True
     """Halve the scale on overflow and double it after a clean window. False keeps `initial` throughout."""
-    initial: int = 65536
+    initial: Count = 65536
     """The first step's scale, a power of two."""
-    window: int = 1000
+    window: Count = 1000
     """Clean steps after which the scale doubles."""
-    hysteresis: int = 1
+    hysteresis: Count = 1
     """Overflows it takes to halve the scale."""
-    min: int = 1
+    min: Count = 1
     """The lowest scale. An overflow there ends the run."""
 
 
@@ -48,10 +55,10 @@ class PrecisionConfig:
 
     format: Format | Auto = "auto"
     """The format of the matrix products, chosen with `precision=`."""
-    fp32_layers: tuple[str, ...] | Auto = "auto"
+    fp32_layers: tuple[Text, ...] | Auto = "auto"
     """Roles (norm, embedding, head, attention, residual) and module-name globs that compute in FP32.
     `auto` is norm and head under fp16 and bf16, and none otherwise."""
-    extra_fp32_layers: tuple[str, ...] = ()
+    extra_fp32_layers: tuple[Text, ...] = ()
     """Roles and globs added to `fp32_layers`."""
     fp32_storage: bool = False
     """Also keep the FP32 layers' working weights and gradients in FP32. Needs ZeRO-3 without parameter offload."""
@@ -77,13 +84,13 @@ class ClusterConfig:
 
     kind: Literal["local"] = "local"
     """How the job is started, chosen with `cluster=`."""
-    nodes: int = 1
+    nodes: Count = 1
     """Number of machines."""
-    gpus_per_node: int | Auto = "auto"
+    gpus_per_node: Count | Auto = "auto"
     """Workers on each machine; processes on `hardware=cpu`. `auto` is every GPU, or one process."""
-    timeout_s: int = 600
+    timeout_s: Count = 600
     """A rank that waits this long for the others ends the job."""
-    max_restarts: int = 0
+    max_restarts: CountOrZero = 0
     """How often a job that crashed or hung starts again from its last checkpoint."""
 
 
@@ -91,17 +98,17 @@ class ClusterConfig:
 class DataConfig:
     """The corpus and how it is cut."""
 
-    path: str | None = None
+    path: Text | None = None
     """A text or JSON Lines file, a folder of them, or a glob. Unset: text that ships with Python."""
-    tokenizer: str = "auto"
+    tokenizer: Text = "auto"
     """`bytes`, or a tokenizer's hub name or folder. `auto` is the model's own if it has one, else `bytes`."""
-    seq_len: int = 128
+    seq_len: Count = 128
     """Tokens in a sequence."""
-    text_field: str = "text"
+    text_field: Text = "text"
     """The field of a JSON Lines record that holds the document."""
-    validation_share: float = 0.01
+    validation_share: BelowOne = 0.01
     """The share of the corpus, taken from its end, that is held out for validation. 0 holds out nothing."""
-    cache_dir: str | None = None
+    cache_dir: Text | None = None
     """Where token files are kept. Unset: `halfstep` in the user's cache folder."""
     allow_change: bool = False
     """Let `resume` or a branch go on although the corpus, the tokenizer or the sample order has changed."""
@@ -111,23 +118,23 @@ class DataConfig:
 class OptimizerConfig:
     """AdamW and its learning-rate schedule."""
 
-    lr: float = 3e-3
+    lr: Annotated[float, Ge(0)] = 3e-3
     """The peak learning rate."""
-    betas: tuple[float, float] = (0.9, 0.95)
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """Decay rates of Adam's two moments."""
-    eps: float = 1e-8
+    eps: Annotated[float, Gt(0)] = 1e-8
     """Added to Adam's denominator."""
-    weight_decay: float = 0.1
+    weight_decay: Annotated[float, Ge(0)] = 0.1
     """Decoupled weight decay. Norms and biases get none."""
-    clip: float = 1.0
+    clip: Annotated[float, Ge(0)] = 1.0
     """The largest global gradient norm. 0 turns clipping off."""
     schedule: Schedule = "cosine"
     """What follows warm-up. `wsd` stays at the peak, then falls linearly over `decay_share`."""
-    warmup_share: float = 0.1
+    warmup_share: Share = 0.1
     """The share of the budget over which the rate rises to its peak."""
-    decay_share: float = 0.1
+    decay_share: Share = 0.1
     """For `wsd`: the share of the budget over which the rate falls."""
-    final_lr_share: float = 0.1
+    final_lr_share: Share = 0.1
     """The last step's rate, as a share of the peak. `constant` does not use it."""
 
 
@@ -135,21 +142,21 @@ class OptimizerConfig:
 class TrainConfig:
     """The budget and the batch."""
 
-    steps: int | None = 200
+    steps: Count | None = 200
     """The budget in optimizer steps. Setting `tokens` replaces it."""
-    tokens: int | None = None
+    tokens: Count | None = None
     """The budget in tokens, rounded up to whole steps. Setting `steps` replaces it."""
-    global_batch: int = 16
+    global_batch: Count = 16
     """Sequences in one optimizer step, over all ranks."""
-    micro_batch: int | Auto = "auto"
+    micro_batch: Count | Auto = "auto"
     """Sequences that one rank takes through the model at once."""
-    seed: int = 0
+    seed: Annotated[int, Interval(ge=0, le=2**32 - 1)] = 0
     """Fixes the initial weights, the sample order and dropout."""
     fast_path: bool | Auto = "auto"
     """Compiled blocks and the fused head and loss. `auto` is on for GPUs and off for CPUs."""
-    validate_every: int = 1000
+    validate_every: Count = 1000
     """Steps between validations. The last step is always validated."""
-    validation_sequences: int = 256
+    validation_sequences: Count = 256
     """The most held-out sequences that one validation reads."""
 
 
@@ -159,13 +166,13 @@ class CheckpointConfig:
 
     enabled: bool = True
     """False saves nothing at all, as for a speed test."""
-    every: int = 1000
+    every: CountOrZero = 1000
     """Steps between saves. 0 never saves by steps."""
-    every_minutes: float = 30
+    every_minutes: Annotated[float, Ge(0)] = 30
     """Minutes between saves. 0 never saves by time."""
-    keep: int = 2
+    keep: Count = 2
     """How many of the newest checkpoints are kept, beside the milestones."""
-    milestone_every: int = 0
+    milestone_every: CountOrZero = 0
     """Steps between checkpoints that are never pruned. 0 makes none."""
 
 
@@ -173,7 +180,7 @@ class CheckpointConfig:
 class InitConfig:
     """Branching a new run from another run's checkpoint, which is left untouched."""
 
-    checkpoint: str | None = None
+    checkpoint: Text | None = None
     """`RUN` for its newest whole checkpoint, or `RUN@STEP`."""
     load: Literal["all", "weights"] = "all"
     """`all` goes on with the optimizer, step, schedule and place in the data. `weights` starts at step 0."""
@@ -183,9 +190,9 @@ class InitConfig:
 class RunConfig:
     """The run's folder and name."""
 
-    dir: str | None = None
+    dir: Text | None = None
     """The run folder. Unset: a new one under `runs/`."""
-    name: str | None = None
+    name: Text | None = None
     """The name shown in W&B. Unset: the folder's name."""
 
 
@@ -195,11 +202,11 @@ class WandbConfig:
 
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto` is online if there is an API key, else offline."""
-    project: str = "halfstep"
+    project: Text = "halfstep"
     """The W&B project."""
-    entity: str | None = None
+    entity: Text | None = None
     """The W&B team or user. Unset: the account's default."""
-    tags: tuple[str, ...] = ()
+    tags: tuple[Text, ...] = ()
     """Tags for the W&B run."""
 
 
@@ -207,7 +214,7 @@ class WandbConfig:
 class Config:
     """A whole job."""
 
-    recipe: str | None = None
+    recipe: Text | None = None
     """A preset from `recipes/`. Unset: a tiny model on the built-in text."""
     model: ModelConfig = ModelConfig()
     precision: PrecisionConfig = PrecisionConfig()

@@ -1,0 +1,2 @@
+# torchrun on this machine.
+kind: local

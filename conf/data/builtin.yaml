@@ -1,0 +1,2 @@
+# The language reference that ships with Python.
+path: null

@@ -1,0 +1,2 @@
+# A local job detects its own.
+name: auto

@@ -1,0 +1,2 @@
+# AdamW with warm-up and cosine decay.
+schedule: cosine

@@ -1,0 +1,3 @@
+# AdamW with warm-up, a stable rate, then linear decay to zero.
+schedule: wsd
+final_lr_share: 0

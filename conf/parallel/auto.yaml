@@ -1,0 +1,4 @@
+# The plan chooses a layout that fits.
+zero: auto
+offload: auto
+recompute: auto

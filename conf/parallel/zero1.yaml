@@ -1,0 +1,2 @@
+# Shards the optimizer state.
+zero: 1

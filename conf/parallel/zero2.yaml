@@ -1,0 +1,2 @@
+# Shards the optimizer state and the gradients.
+zero: 2

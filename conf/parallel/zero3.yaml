@@ -1,0 +1,2 @@
+# Shards the optimizer state, the gradients and the weights.
+zero: 3

@@ -1,0 +1,2 @@
+# Everything in FP32.
+format: fp32

@@ -1,0 +1,2 @@
+# FP32 storage, with matrix products in TF32.
+format: tf32

@@ -1,0 +1,53 @@
+"""A config as plain values, the form in which run folders store it."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from launcher.config.keys import kinds, section_class, type_of
+from launcher.config.schema import Config
+from launcher.config.values import read_value
+from launcher.config.yaml_text import read_yaml
+from launcher.errors import Refusal
+
+
+def to_dict(config: Config) -> dict[str, Any]:
+    """Only dicts, lists and scalars, so that JSON and YAML can hold it."""
+    return _plain(asdict(config))
+
+
+def from_dict(values: dict[str, Any]) -> Config:
+    """Checks every key and value. Missing keys take their defaults, and `${...}` stays text."""
+    return _build(Config, values, prefix="")
+
+
+def read_config(path: Path) -> Config:
+    values = read_yaml(path)
+    try:
+        return from_dict(values)
+    except Refusal as error:
+        raise Refusal(f"{path}: {error}") from None
+
+
+def _build(section: type, values: dict[str, Any], prefix: str) -> Any:
+    built = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        hint = type_of(key)
+        inner = section_class(hint)
+        if "." in name:
+            raise Refusal(f"{key}: a stored config has no dotted keys. Write each part on its own line, indented.")
+        if inner is None:
+            built[name] = read_value(key, value)
+        elif isinstance(value, dict):
+            built[name] = _build(inner, value, f"{key}.")
+        elif value is not None or type(None) not in kinds(hint):
+            names = ", ".join(f"{key}.{field}" for field in asdict(inner()))
+            raise Refusal(f"{key}={value}: {key} is a section, not a value. Set one of {names}.")
+    return section(**built)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

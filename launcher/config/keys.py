@@ -1,0 +1,90 @@
+"""The schema's dotted keys and their types, read from its dataclasses."""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from launcher.config.schema import Config
+from launcher.errors import Refusal, nearest
+
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+
+
+@cache
+def key_types() -> dict[str, Any]:
+    """Every section and setting, in the schema's order."""
+
+    def walk(section: type, prefix: str) -> Iterator[tuple[str, Any]]:
+        hints = get_type_hints(section, include_extras=True)
+        for name in (field.name for field in fields(section)):
+            yield prefix + name, hints[name]
+            if inner := section_class(hints[name]):
+                yield from walk(inner, f"{prefix}{name}.")
+
+    return dict(walk(Config, ""))
+
+
+def type_of(key: str) -> Any:
+    """The key's type; `Any` for an entry of a free mapping such as `model.config`. Refuses an unknown key."""
+    types = key_types()
+    if key in types:
+        return types[key]
+    if any(key.startswith(f"{known}.") and dict in kinds(hint) for known, hint in types.items()) and all(
+        key.split(".")
+    ):
+        return Any
+    # A setting named without its section, or under the wrong one, is a better guess than one spelled alike.
+    namesakes = [known for known in types if known.rpartition(".")[2] == key.rpartition(".")[2].lower()]
+    raise Refusal(f"{key}: no such setting. Did you mean {nearest(key[:200].lower(), namesakes or types)[0]}?")
+
+
+def options(hint: Any) -> list[Any]:
+    """The members of a union, or the type alone."""
+    return list(get_args(hint)) if get_origin(hint) in (Union, UnionType) else [hint]
+
+
+def kinds(hint: Any) -> set[Any]:
+    """The bare types that `hint` allows, such as int, tuple and Literal."""
+    if get_origin(hint) is Annotated:
+        return kinds(get_args(hint)[0])
+    if len(options(hint)) > 1:
+        return set().union(*map(kinds, options(hint)))
+    return {get_origin(hint) or hint}
+
+
+def choices(hint: Any) -> list[Any]:
+    """The fixed values that `hint` allows."""
+    return [value for option in options(hint) if get_origin(option) is Literal for value in get_args(option)]
+
+
+def section_class(hint: Any) -> type | None:
+    return next((option for option in options(hint) if isinstance(option, type) and is_dataclass(option)), None)
+
+
+def describe(hint: Any) -> str:
+    """What `hint` allows, in words."""
+    origin, args = get_origin(hint), get_args(hint)
+    if len(options(hint)) > 1 or origin is Literal:
+        *others, last = [describe(option) for option in options(hint) if get_origin(option) is not Literal] + [
+            f"`{choice}`" for choice in choices(hint)
+        ]
+        return f"{', '.join(others)} or {last}" if others else last
+    if origin is Annotated:
+        marks = [mark for arg in args[1:] for mark in getattr(arg, "metadata", [arg])]  # pydantic's Field holds several
+        bounds = [
+            f"{words} {bound}"
+            for mark in marks
+            for name, words in _BOUNDS.items()
+            if (bound := getattr(mark, name, None)) is not None
+        ]
+        return describe(args[0]) + (f" ({', '.join(bounds)})" if bounds else "")
+    if origin is tuple:
+        if args[-1] is not ...:
+            return f"a list of {len(args)}, each {describe(args[0])}"
+        return "a list" if str in kinds(args[0]) else f"a list, each {describe(args[0])}"
+    if origin is dict:
+        return "a mapping" if args[1] is Any else f"a mapping from {describe(args[0])} to {describe(args[1])}"
+    return _NOUNS.get(hint, "a section of `key: value` lines")

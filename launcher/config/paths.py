@@ -1,0 +1,43 @@
+"""Makes a config's paths absolute, so that it means the same from any folder."""
+
+import glob
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.config.schema import Config
+
+
+def with_absolute_paths(config: Config, base: Config) -> Config:
+    """A name that `base` already has stays: a hub model must not turn into a folder that happens to be here."""
+    model, data = config.model, config.data
+    if model.source and model.source != base.model.source:
+        model = replace(model, source=_absolute_if_local(model.source))
+    if data.tokenizer not in ("auto", "bytes", base.data.tokenizer):
+        data = replace(data, tokenizer=_absolute_if_local(data.tokenizer))
+    data = replace(
+        data, path=data.path and _absolute_glob(data.path), cache_dir=data.cache_dir and _absolute(data.cache_dir)
+    )
+    init = replace(config.init, checkpoint=config.init.checkpoint and _absolute_checkpoint(config.init.checkpoint))
+    run = replace(config.run, dir=config.run.dir and _absolute(config.run.dir))
+    return replace(config, model=model, data=data, init=init, run=run)
+
+
+def _absolute(path: str) -> str:
+    # Not resolve(): a cluster's nodes may share a link's name and not its target. Path.expanduser fails on `~draft`.
+    return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
+
+
+def _absolute_if_local(name: str) -> str:
+    return _absolute(name) if name.startswith((".", "~", "/")) or os.path.exists(name) else name  # noqa: PTH110
+
+
+def _absolute_glob(pattern: str) -> str:
+    if pattern.startswith("~") or os.path.exists(pattern):  # noqa: PTH110
+        return _absolute(pattern)
+    return str(Path(glob.escape(str(Path.cwd())), pattern))
+
+
+def _absolute_checkpoint(name: str) -> str:
+    run, at, step = name.rpartition("@")
+    return f"{_absolute(run)}@{step}" if at and step.isdigit() else _absolute(name)

@@ -1,0 +1,71 @@
+"""Rules that span several settings: what contradicts itself, and what would do nothing."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from launcher.config.hardware import HardwareConfig
+from launcher.config.schema import Config, LossScaleConfig
+from launcher.errors import Refusal
+
+
+def check_rules(config: Config, layers: Sequence[set[str]]) -> None:
+    """`layers` are the keys set by the files, then by the command line."""
+    model, optimizer = config.model, config.optimizer
+    if (model.source is None) == (model.architecture is None):
+        raise Refusal("model.source and model.architecture: exactly one must be set. A source brings its architecture.")
+    if model.revision is not None and (model.source is None or Path(model.source).is_absolute()):
+        raise Refusal("model.revision does nothing unless model.source is a hub name. Remove it.")
+    if config.train.steps is None and config.train.tokens is None:
+        raise Refusal("train.steps and train.tokens are both null, so there is no budget. Set one.")
+    if optimizer.schedule == "wsd" and optimizer.warmup_share + optimizer.decay_share > 1:
+        raise Refusal("optimizer.warmup_share and optimizer.decay_share add up to more than 1. Lower one.")
+    if config.hardware.name == "auto" and config.hardware != HardwareConfig():
+        raise Refusal(
+            "hardware: detection would replace the keys set here. Choose hardware=NAME, or set hardware.name."
+        )
+    if config.precision.loss_scale is not None:
+        _check_loss_scale(config.precision.loss_scale)
+
+    for key, switch, why in _idle_settings(config):
+        # A later layer may switch off what an earlier one tuned.
+        last = next((layer for layer in reversed(layers) if key in layer or switch in layer), set())
+        if key in last:
+            raise Refusal(f"{key} does nothing {why}. Remove it, or change {switch}.")
+
+
+def _check_loss_scale(scale: LossScaleConfig) -> None:
+    for name, value in (("initial", scale.initial), ("min", scale.min)):
+        if value.bit_count() != 1:
+            below = 1 << (value.bit_length() - 1)
+            raise Refusal(
+                f"precision.loss_scale.{name}={value} is not a power of two, so scaling would round the gradients. "
+                f"Use {below} or {2 * below}."
+            )
+    if scale.initial >= 2**128:
+        raise Refusal(
+            f"precision.loss_scale.initial={scale.initial} is infinite in FP32. Use a lower one, such as 65536."
+        )
+    if scale.min > scale.initial:
+        raise Refusal(f"precision.loss_scale.min={scale.min} is above the initial scale, {scale.initial}. Lower it.")
+
+
+def _idle_settings(config: Config) -> Iterator[tuple[str, str, str]]:
+    """Each key that this config gives no effect, the key that decides so, and the words for it."""
+    schedule, scale = config.optimizer.schedule, config.precision.loss_scale
+    if config.init.checkpoint is None:
+        yield "init.load", "init.checkpoint", "without a checkpoint to load"
+    if schedule != "wsd":
+        yield "optimizer.decay_share", "optimizer.schedule", f"under the {schedule} schedule, only under wsd"
+    if schedule == "constant":
+        yield "optimizer.final_lr_share", "optimizer.schedule", "under the constant schedule"
+    if config.data.path is None:
+        yield "data.text_field", "data.path", "with the built-in text"
+    if config.data.validation_share == 0:
+        for name in ("validate_every", "validation_sequences"):
+            yield f"train.{name}", "data.validation_share", "when nothing is held out"
+    if scale is not None and not scale.dynamic:
+        for name in ("window", "hysteresis", "min"):
+            yield f"precision.loss_scale.{name}", "precision.loss_scale.dynamic", "with a fixed loss scale"
+    if not config.checkpoint.enabled:
+        for name in ("every", "every_minutes", "keep", "milestone_every"):
+            yield f"checkpoint.{name}", "checkpoint.enabled", "when checkpoints are off"
