@@ -16,7 +16,9 @@ def build_model(config: PreTrainedConfig, attention: str, dtype: torch.dtype) ->
     config.use_cache = False
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         if attention == "sdpa":
-            raise Refusal("model.attention=sdpa cannot soft-cap this model's attention scores. Use model.attention=eager.")
+            raise Refusal(
+                "model.attention=sdpa cannot soft-cap this model's attention scores. Use model.attention=eager."
+            )
         attention = "eager"
     with no_init_weights():
         model = AutoModelForCausalLM.from_config(
@@ -34,6 +36,8 @@ def build_skeleton(config: PreTrainedConfig, attention: str = "auto") -> PreTrai
     except Refusal:
         raise
     except Exception as error:  # each architecture checks its config in its own way
-        raise Refusal(f"model: transformers cannot build this {config.model_type}. Correct its config: {error}") from error
+        raise Refusal(
+            f"model: transformers cannot build this {config.model_type}. Correct its config: {error}"
+        ) from error
     model.tie_weights()  # the context above copies a parameter each time it is assigned
     return model

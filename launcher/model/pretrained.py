@@ -74,7 +74,9 @@ class PretrainedWeights:
             sources.setdefault(name, []).append((stored, pattern))
         return transforms, sources, unexpected
 
-    def _convert(self, load: Callable[[Callable[[], torch.Tensor]], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    def _convert(
+        self, load: Callable[[Callable[[], torch.Tensor]], torch.Tensor]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
         for first, sources in self.sources.items():
             if self.transforms[first] is None:
                 tensors = {first: load(self.readers[sources[0][0]])}

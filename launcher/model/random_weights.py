@@ -25,7 +25,9 @@ def random_weights(skeleton: PreTrainedModel, seed: int, device: torch.device) -
     for unit in dict.fromkeys([*outside, *blocks]):
         inner = [name for name in modules if name == unit or (unit in blocks and is_inside(name, unit))]
         placeholders = {
-            (owner, key): parameter for owner in inner for key, parameter in modules[owner].named_parameters(recurse=False)
+            (owner, key): parameter
+            for owner in inner
+            for key, parameter in modules[owner].named_parameters(recurse=False)
         }
         for (owner, key), parameter in placeholders.items():
             setattr(modules[owner], key, nn.Parameter(torch.full(parameter.shape, torch.nan, device=device)))
@@ -45,6 +47,8 @@ def random_weights(skeleton: PreTrainedModel, seed: int, device: torch.device) -
 
 @torch.no_grad()
 def _initialise(modules: dict[str, nn.Module], name: str) -> None:
-    owners = [m for key, m in modules.items() if isinstance(m, PreTrainedModel) and (key == name or is_inside(name, key))]
+    owners = [
+        m for key, m in modules.items() if isinstance(m, PreTrainedModel) and (key == name or is_inside(name, key))
+    ]
     # The public entry point initialises the whole model at once, which no rank has room for.
     owners[-1]._init_weights(modules[name])

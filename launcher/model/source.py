@@ -11,8 +11,13 @@ from transformers.utils import cached_file
 from launcher.config.schema import ModelConfig
 from launcher.errors import Refusal, nearest
 
-# In order of preference: many hub repositories hold both.
-WEIGHT_FILES = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+# In the order that transformers prefers: many hub repositories hold both.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def is_pretrained(model: ModelConfig) -> bool:
@@ -95,12 +100,14 @@ def weight_files(model: ModelConfig) -> list[Path]:
             continue
         if not filename.endswith(".json"):
             return [path]
-        shards = {name: _locate(model, name) for name in sorted(set(json.loads(path.read_text())["weight_map"].values()))}
+        shards = {
+            name: _locate(model, name) for name in sorted(set(json.loads(path.read_text())["weight_map"].values()))
+        }
         if missing := [name for name, shard in shards.items() if shard is None]:
             raise Refusal(f"model.source: {path} lists {missing[0]}, which is missing. Copy or download it again.")
         return [shard for shard in shards.values() if shard]
     raise Refusal(
-        f"model.source: {model.source} has no weights ({' or '.join(WEIGHT_FILES[1::2])}). "
+        f"model.source: {model.source} has no weights ({' or '.join(WEIGHT_FILES[::2])}). "
         "To start from random weights, name its config.json instead."
     )
 

@@ -18,7 +18,9 @@ from launcher.precision.tf32 import tf32_is_on
 _NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _PRODUCTS = {"linear", "mm", "addmm", "bmm", "baddbmm", "matmul", "einsum", "conv1d"}
 _SCORES = {"matmul", "bmm", "baddbmm", "einsum", "softmax"}
-_ARITHMETIC = _PRODUCTS | _SCORES | {"embedding", "layer_norm", "rms_norm", "mul", "pow", "mean", "rsqrt", "silu", "gelu"}
+_ARITHMETIC = (
+    _PRODUCTS | _SCORES | {"embedding", "layer_norm", "rms_norm", "mul", "pow", "mean", "rsqrt", "silu", "gelu"}
+)
 _FUSED_ATTENTION = "scaled_dot_product_attention"
 
 
