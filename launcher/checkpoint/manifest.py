@@ -1,9 +1,12 @@
-"""manifest.json: what a checkpoint holds, and where. A folder is a checkpoint once it has one."""
+"""manifest.json: what a checkpoint holds, and where."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from launcher.errors import Refusal
 from launcher.json_files import dumps, write_atomically
@@ -46,13 +49,32 @@ class Manifest:
         return sum(file.bytes for file in self.files)
 
 
+class DamagedManifest(Exception):
+    """The manifest is missing, cut short or altered."""
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_atomically(folder / MANIFEST, dumps({"format": FORMAT, **asdict(manifest)}))
+    content = json.loads(dumps(asdict(manifest)))
+    write_atomically(folder / MANIFEST, dumps({"format": FORMAT, **content, "checksum": _checksum(content)}))
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Raises OSError or ValueError if it is missing or damaged, and Refusal if a later halfstep wrote it."""
-    fields = json.loads((folder / MANIFEST).read_bytes())
-    if (found := fields.pop("format")) > FORMAT:
-        raise Refusal(f"{folder} has checkpoint format {found}, and this halfstep reads up to {FORMAT}. Upgrade it.")
-    return Manifest(**fields | {"files": [ShardFile(**file) for file in fields["files"]]})
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+        is_newer, checksum = content.pop("format") > FORMAT, content.pop("checksum", None)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedManifest(f"{MANIFEST} cannot be read ({error})") from error
+    if is_newer:
+        raise Refusal(f"{folder} has a checkpoint format above {FORMAT}, which this halfstep cannot read. Upgrade it.")
+    if checksum != _checksum(content):
+        raise DamagedManifest(f"{MANIFEST} does not match its checksum")
+    return Manifest(**content | {"files": [ShardFile(**file) for file in content["files"]]})
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

@@ -1,0 +1,1 @@
+"""The only package that imports DeepSpeed. Every workaround for it lives here."""

@@ -1,0 +1,61 @@
+"""Reads any run of any tensor out of a checkpoint, whichever ranks wrote it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from math import prod
+
+import torch
+from safetensors import safe_open
+
+from launcher.checkpoint.catalog import Checkpoint
+from launcher.checkpoint.manifest import BUFFER, MASTER
+from launcher.checkpoint.slices import Slice
+from launcher.errors import Refusal
+
+
+class CheckpointReader:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._shapes = checkpoint.manifest.parameters | checkpoint.manifest.buffers
+        self._runs: dict[str, list[tuple[int, int, str]]] = defaultdict(list)
+        for file in checkpoint.manifest.files:
+            for name, (start, stop) in file.ranges.items():
+                self._runs[name].append((start, stop, file.name))
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """A whole FP32 master, or a buffer."""
+        kind = BUFFER if name in self._checkpoint.manifest.buffers else MASTER
+        pieces = [piece for _, piece in self._pieces(kind, name, 0, prod(self._shapes[name]))]
+        return (torch.cat(pieces) if pieces else torch.empty(0)).view(self._shapes[name])
+
+    @torch.no_grad()
+    def fill(self, slices: Iterable[Slice], kinds: Iterable[str]) -> None:
+        """Overwrites these kinds of each slice. Refuses slices that are not those of the saved model."""
+        slices, kinds = list(slices), set(kinds)
+        self.check_shapes({piece.name: list(piece.shape) for piece in slices if MASTER in piece.tensors})
+        for piece in slices:
+            for kind in kinds & piece.tensors.keys():
+                for offset, values in self._pieces(kind, piece.name, piece.start, piece.stop):
+                    piece.tensors[kind][offset : offset + len(values)].copy_(values)
+
+    def check_shapes(self, shapes: dict[str, list[int]]) -> None:
+        saved = self._checkpoint.manifest.parameters
+        for name in shapes | saved:
+            if shapes.get(name) != saved.get(name):
+                raise Refusal(
+                    f"{self._checkpoint.path} is of another model: {name} is {saved.get(name, 'absent')} there and "
+                    f"{shapes.get(name, 'absent')} here. Use the model settings that it was saved with."
+                )
+
+    def _pieces(self, kind: str, name: str, start: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
+        """The saved values from `start` to `stop`, in order, each with its distance from `start`."""
+        reached = start
+        for first, last, filename in sorted(self._runs[name]):
+            if first <= reached < min(last, stop):
+                # Mapped anew each time, so that its pages are dropped with the piece.
+                with safe_open(self._checkpoint.path / filename, "pt") as file:
+                    values = file.get_slice(f"{kind}/{name}")[reached - first : min(last, stop) - first]
+                yield reached - start, values
+                reached += len(values)
+        if reached != stop:
+            raise Refusal(f"{self._checkpoint.path} lacks {name} from element {reached}. Use another checkpoint.")

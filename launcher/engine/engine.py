@@ -1,0 +1,90 @@
+"""What the training loop asks of DeepSpeed."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.checkpoint.manifest import BUFFER, MASTER
+from launcher.checkpoint.slices import Slice
+from launcher.engine.state import parameter_slice, refresh_working_weights
+
+
+class Engine:
+    """A sharded model and its optimizer. Every rank makes the same calls in the same order."""
+
+    def __init__(self, deepspeed_engine: Any, zero: int, device: torch.device) -> None:
+        self._engine = deepspeed_engine
+        self._optimizer = deepspeed_engine.optimizer
+        self._zero = zero
+        self.device = device
+        self.model: nn.Module = deepspeed_engine.module
+        self.model.train()
+
+    def accumulate(self, inputs: torch.Tensor, labels: torch.Tensor, step_tokens: int, scale: float) -> torch.Tensor:
+        """Adds a micro-batch's gradient, and returns its share of the step's mean loss.
+
+        `step_tokens` is the number of counted labels in the whole step, over all ranks. `scale` is the loss scale.
+        """
+        if self._engine.fp16_enabled():
+            self._optimizer.loss_scaler.cur_scale = scale
+        weight = self._engine.dp_world_size / step_tokens  # DeepSpeed averages over ranks
+        loss_sum = self._engine(inputs, labels, weight * scale)
+        self._engine.backward(loss_sum * weight, scale_wrt_gas=False)
+        if not self._engine.is_gradient_accumulation_boundary():
+            self._engine.step()  # only counts the micro-batch
+        return loss_sum.detach() / step_tokens
+
+    def update(self, lr: float) -> float:
+        """Clips and applies the gradient, and returns its norm. Infinity means that the step was skipped."""
+        assert self._engine.is_gradient_accumulation_boundary()
+        for group in self._optimizer.optimizer.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        # After a skip ZeRO-3 still reports the step before.
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+
+    @torch.no_grad()
+    def evaluate(self, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """The sum of the counted tokens' losses, without dropout."""
+        self.model.eval()
+        try:
+            return self._engine(inputs, labels, 1.0)
+        finally:
+            self.model.train()
+
+    def slices(self) -> list[Slice]:
+        """Views of this rank's share of every parameter's state. Call `refresh` after writing to them."""
+        return [parameter_slice(self._optimizer, self._zero, *named) for named in self.model.named_parameters()]
+
+    def buffer_slices(self) -> list[Slice]:
+        """The buffers that are part of the model's state. Every rank holds them whole."""
+        # state_dict is the public way to tell them from the others. It gathers nothing.
+        persistent = self.model.state_dict(keep_vars=True)
+        buffers = [(name, buffer) for name, buffer in self.model.named_buffers() if name in persistent]
+        return [Slice(name, tuple(buffer.shape), 0, {BUFFER: buffer.view(-1)}) for name, buffer in buffers]
+
+    @torch.no_grad()
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Takes whole parameters and buffers one at a time. The masters get their values unrounded."""
+        slices = {piece.name: piece for piece in self.slices()}
+        missing = set(slices)
+        for name, tensor in weights:
+            if piece := slices.get(name):
+                piece.tensors[MASTER].copy_(tensor.flatten()[piece.start : piece.stop])
+                missing.discard(name)
+            else:
+                self.model.get_buffer(name).copy_(tensor)
+        assert not missing, f"no values for {sorted(missing)}"
+        self.refresh(updates=0)
+
+    def refresh(self, updates: int) -> None:
+        """Brings the working weights into line with the masters, and tells Adam how many steps it has taken."""
+        for state in self._optimizer.optimizer.state.values():
+            state["step"].fill_(updates)
+        refresh_working_weights(self._optimizer, self._zero, self.model)
+
+    def close(self) -> None:
+        self._engine.destroy()

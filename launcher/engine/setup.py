@@ -1,0 +1,36 @@
+"""Readies DeepSpeed in a worker process."""
+
+import logging
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+def join_ranks(device_type: str, timeout_s: float) -> torch.device:
+    """Joins the process group that torchrun describes, unless it is up already, and returns this rank's device."""
+    os.environ["DS_ACCELERATOR"] = device_type  # read on import; it would take a GPU even for hardware=cpu
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it would repeat each skipped step on every rank
+    if device_type == "cpu":
+        device = torch.device("cpu")
+        mend_cpu_accelerator()
+    else:
+        device = torch.device(device_type, int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    backend = dist.get_default_backend_for_device(device)
+    if not dist.is_initialized():
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s))
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    return device
+
+
+def mend_cpu_accelerator() -> None:
+    import deepspeed
+
+    # There is no setting for this. It would spend a minute building a C++ op that training never uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # fp16 works on every CPU, but DeepSpeed allows it only on those with units for it.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
