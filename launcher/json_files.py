@@ -37,10 +37,17 @@ def append_row(path: Path, row: dict[str, Any]) -> None:
         file.write(line)
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """Every whole row; none if there is no file."""
+def read_rows(path: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
+    """Every whole row, or those within the file's `last_bytes`; none if there is no file."""
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        if last_bytes is not None and (start := path.stat().st_size - last_bytes) > 0:
+            file.seek(start - 1)
+            file.readline()
+        lines = file.readlines()
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in lines:
         try:
             rows.append(json.loads(line))
         except ValueError:

@@ -1,16 +1,16 @@
 """The run folder: all that the launcher and the workers share."""
 
+import fcntl
 import json
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import yaml
-from filelock import FileLock, Timeout
 
 from launcher.config import files
 from launcher.config.schema import Config
@@ -62,18 +62,53 @@ class RunFolder:
         self.write_json(self.format_path, {"format": FORMAT})
         self.logs_path.mkdir(exist_ok=True)
 
+    def own_paths(self) -> list[Path]:
+        """What a run writes or replaces. Anything else in the folder is the user's, and is left alone."""
+        shared = (self.path, self.logs_path, self.lock_path)
+        return [path for path in vars(self).values() if path not in shared]
+
+    def holds_run(self) -> bool:
+        """A run has been launched here. What `plan --out` writes is not one."""
+        return self.format_path.is_file() and self.events_path.is_file()
+
+    def require_run(self) -> None:
+        if self.holds_run():
+            return
+        if not self.path.exists():
+            raise Refusal(f"{self.path} does not exist. Name a run folder, such as one under runs/.")
+        if self.format_path.is_file():
+            raise Refusal(f"{self.path} holds a plan, but no run. Start one with `halfstep train`.")
+        inside = sorted(self.path.glob("*/format.json"))
+        remedy = f"Name a run inside it, such as {inside[-1].parent}." if inside else "`halfstep train` makes one."
+        raise Refusal(f"{self.path} is not a run folder. {remedy}")
+
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Be the folder's only writer. The operating system lets go when the process dies."""
-        try:
-            held = FileLock(self.lock_path).acquire(blocking=False)
-        except Timeout:
-            raise Refusal(
-                f"run.dir: {self.path} is in use by another process. "
-                "Choose another folder, or go on with `halfstep resume` once that run has ended."
-            ) from None
-        with held:
+        with ExitStack() as held:
+            try:
+                file = held.enter_context(self.lock_path.open("a"))
+                locked = any(_try_lock(file, fcntl.LOCK_EX, wait_s) for wait_s in (0, 0.1, 0.4))  # outwaits `in_use`
+            except OSError as error:
+                raise Refusal(
+                    f"{self.path} cannot be locked ({error.strerror}). "
+                    "A run needs a writable folder, on a file system that has flock."
+                ) from error
+            if not locked:
+                raise Refusal(
+                    f"{self.path} is in use by another process. "
+                    "End that with `halfstep stop`, and then go on with `halfstep resume`."
+                )
+            self.clear_stop()  # it was meant for an earlier holder
             yield
+
+    def in_use(self) -> bool:
+        """Whether a process holds the lock. Needs no right to write, so anyone can watch a run."""
+        try:
+            with self.lock_path.open() as file:
+                return not _try_lock(file, fcntl.LOCK_SH, 0)
+        except FileNotFoundError:
+            return False
 
     def write_json(self, path: Path, value: Any) -> None:
         write_atomically(path, dumps(value, indent=2) + "\n")
@@ -122,8 +157,11 @@ class RunFolder:
         else:
             trace = "".join(traceback.format_exception(error))
             record = RankError(rank, time.time(), f"{type(error).__name__}: {error}", trace)
+        self.write_error(record)
+
+    def write_error(self, record: RankError) -> None:
         self.logs_path.mkdir(exist_ok=True)
-        self.write_json(self.logs_path / f"error-rank-{rank}.json", asdict(record))
+        self.write_json(self.logs_path / f"error-rank-{record.rank}.json", asdict(record))
 
     def read_errors(self) -> list[RankError]:
         """The earliest first."""
@@ -158,3 +196,12 @@ class RunFolder:
             raise Refusal(
                 f"{self.path} has run folder format {found}, and this halfstep reads up to {FORMAT}. Upgrade halfstep."
             )
+
+
+def _try_lock(file: TextIO, kind: int, wait_s: float) -> bool:
+    time.sleep(wait_s)
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

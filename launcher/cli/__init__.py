@@ -1,0 +1,36 @@
+"""The `halfstep` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import logging
+import sys
+
+import typer
+
+from launcher.cli import export, plan, recipes, resume, status, stop, train
+from launcher.errors import Refusal, RunFailure
+
+app = typer.Typer(
+    help="Large-model training on DeepSpeed ZeRO, with a precision recipe that it can prove is in force.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (train.train, plan.plan, resume.resume, status.status, stop.stop, export.export, recipes.recipes):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0 when done, 2 when refused before anything started, and 1 when a run failed."""
+    warnings = logging.StreamHandler()
+    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+    warnings.setLevel(logging.WARNING)
+    logging.getLogger("launcher").addHandler(warnings)
+    try:
+        app(arguments, prog_name="halfstep")
+    except (Refusal, RunFailure) as error:
+        sys.stdout.flush()  # the error comes last, even where both streams go to one file
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, Refusal) else 1)
+    finally:
+        logging.getLogger("launcher").removeHandler(warnings)

@@ -7,6 +7,8 @@ from typing import Any
 from launcher.json_files import append_row, read_rows
 from launcher.track.metrics import StepMetrics
 
+TAIL_BYTES = 1 << 20
+
 
 class JsonlSink:
     """Appends one strict JSON object a step."""
@@ -29,3 +31,9 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
             rows.pop()
         rows.append(row)
     return rows
+
+
+def read_recent_metrics(path: Path, count: int) -> list[dict[str, Any]]:
+    """Up to `count` rows from the end of the latest attempt, in a time that does not grow with the run."""
+    rows = read_rows(path, last_bytes=TAIL_BYTES)
+    return [row for row in rows[-count:] if row["attempt"] == rows[-1]["attempt"]]

@@ -1,0 +1,19 @@
+"""`halfstep export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from launcher.cli.options import RunAtStep
+
+Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
+Dtype = Annotated[str, typer.Option("--dtype", metavar="TYPE", help="fp32, or bf16 or fp16 to round the weights.")]
+
+
+def export(run: RunAtStep, out: Out, dtype: Dtype = "fp32") -> None:
+    """Write a checkpoint's FP32 masters as a Hugging Face folder."""
+    from launcher.export import export as write
+
+    write(run, out, dtype)
+    print(f"Exported to {out}")

@@ -1,0 +1,91 @@
+"""Plain text for people. Results go to standard output; what happens on the way goes to standard error."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from launcher.json_files import dumps
+
+if TYPE_CHECKING:
+    from launcher.launch.job import Job
+    from launcher.launch.status import Status
+    from launcher.plan.plan import Plan
+
+CHECKPOINTS_SHOWN = 8
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # the terminal may have gone while the run went on
+        print(text, file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(dumps(value, indent=2))
+
+
+def print_status(status: "Status", as_json: bool) -> None:
+    print(dumps(asdict(status), indent=2) if as_json else status_text(status))
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def plan_text(plan: "Plan") -> str:
+    from launcher.render.summary import plan_rows
+
+    reasons = [("" if number else "auto", reason) for number, reason in enumerate(plan.reasons)]
+    return "\n".join([table([*plan_rows(plan), *reasons]), *(f"warning: {warning}" for warning in plan.warnings)])
+
+
+def data_text(job: "Job") -> str:
+    from launcher.data.summary import describe_data
+
+    assert job.corpus
+    plan, config = job.plan, job.config
+    budget_tokens = plan.steps * plan.tokens_per_step
+    return "\n".join(describe_data(job.corpus, config.data, config.train.seed, plan.shape.vocab_size, budget_tokens))
+
+
+def status_text(status: "Status") -> str:
+    attempt = f", attempt {status.attempt}" if status.attempt > 1 else ""
+    steps = [str(step) for step in status.checkpoints]
+    earlier = ["..."] if len(steps) > CHECKPOINTS_SHOWN else []
+    at_rest = status.state in ("stopped", "failed")
+    rows = {
+        "run": status.run_dir,
+        "state": f"{status.state} at step {status.step:,} of {status.steps:,}{attempt}",
+        "error": status.error,
+        "loss": _join(_figure("{:.4f}", status.loss), _figure("validation {:.4f}", status.val_loss)),
+        "loss scale": _figure("{:,.0f}", None if status.loss_scale == 1 else status.loss_scale),
+        "speed": _join(
+            _figure("{:,.0f} tokens/s", status.tokens_per_s),
+            _figure("MFU {:.1%}", status.mfu),
+            _figure("planned {:,.0f} tokens/s", status.predicted_tokens_per_s),
+        ),
+        "memory": _join(
+            _figure("peak {:,.2f} GiB a rank", _gib(status.peak_memory_bytes)),
+            _figure("planned {:,.2f} GiB", _gib(status.predicted_memory_bytes)),
+        ),
+        "ETA": None if status.eta_s is None else str(timedelta(seconds=round(status.eta_s))),
+        "checkpoints": ", ".join(earlier + steps[-CHECKPOINTS_SHOWN:]) or "none",
+        "to go on": f"halfstep resume {shlex.quote(status.run_dir)}" if at_rest else None,
+    }
+    return table([(name, text) for name, text in rows.items() if text])
+
+
+def _figure(form: str, value: float | None) -> str:
+    return "" if value is None else form.format(value)
+
+
+def _join(*parts: str) -> str:
+    return ", ".join(part for part in parts if part)
+
+
+def _gib(count: int | None) -> float | None:
+    return None if count is None else count / 2**30

@@ -1,0 +1,44 @@
+"""`halfstep resume`."""
+
+import shlex
+import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
+
+from launcher.cli.options import AsJson, ConfigDirs, Overrides, RunAtStep
+from launcher.cli.output import data_text, plan_text, print_status, say
+
+
+def resume(
+    run: RunAtStep, overrides: Overrides = None, as_json: AsJson = False, config_dirs: ConfigDirs = None
+) -> None:
+    """Go on from a run's newest whole checkpoint. The overrides win over its stored settings."""
+    from launcher.checkpoint.catalog import split_reference
+    from launcher.launch.request import resume_request
+    from launcher.launch.status import read_status
+    from launcher.run_folder import RunFolder
+
+    path, step = split_reference(run)
+    folder = RunFolder(path)
+    folder.require_run()
+    failure = None
+    with folder.lock(), redirect_stdout(sys.stderr):
+        request = resume_request(folder, step, overrides or [], config_dirs or [])
+
+        from launcher.launch.job import plan_job, prepare_job
+        from launcher.launch.resume import changes_on_resume, resume_run, settle_finished
+
+        if settle_finished(request, folder):
+            say(f"This run has finished. To train on: halfstep resume {shlex.quote(run)} train.steps=MORE")
+        else:
+            job = plan_job(request)
+            say(plan_text(job.plan))
+            job = prepare_job(job)
+            say(data_text(job))
+            for key, (old, new) in changes_on_resume(job, folder).items():
+                say(f"Changed: {key}: {old} -> {new}")
+            failure = resume_run(job, folder, step).failure
+    status = read_status(folder)
+    print_status(status if as_json else replace(status, error=None), as_json)  # the error itself comes once, last
+    if failure:
+        raise failure

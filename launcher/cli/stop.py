@@ -1,0 +1,19 @@
+"""`halfstep stop`."""
+
+from launcher.cli.options import AsJson, Run
+from launcher.cli.output import print_status, say
+
+
+def stop(run: Run, as_json: AsJson = False) -> None:
+    """Have a run save at its next step boundary and stop, and wait until it has."""
+    from launcher.launch.status import read_status
+    from launcher.launch.stop import stop_run
+    from launcher.run_folder import RunFolder
+
+    folder = RunFolder(run)
+    if read_status(folder).state == "running":
+        say("Waiting for the run to stop at its next step boundary. It will, even if you end this wait.")
+        stop_run(folder)
+    else:
+        say("The run is not running, so there is nothing to stop.")
+    print_status(read_status(folder), as_json)

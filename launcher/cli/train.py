@@ -1,0 +1,65 @@
+"""`halfstep train`."""
+
+import shlex
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import AsJson, ConfigDirs, Overrides
+from launcher.cli.output import data_text, plan_text, print_json, say, status_text
+from launcher.errors import RunFailure
+
+if TYPE_CHECKING:
+    from launcher.launch.job import Job
+    from launcher.launch.request import Request
+
+Sweep = Annotated[bool, typer.Option("-m", "--multirun", help="One run after another, for each point of key=a,b,c.")]
+
+
+def train(
+    overrides: Overrides = None, sweep: Sweep = False, as_json: AsJson = False, config_dirs: ConfigDirs = None
+) -> None:
+    """Plan a job, write its run folder and train."""
+    from launcher.config.compose import expand_sweep
+    from launcher.launch.destination import dated_folders, named_folders
+    from launcher.launch.request import new_request
+
+    points = expand_sweep(overrides or [], config_dirs or []) if sweep else [overrides or []]
+    requests = [new_request(point, config_dirs or []) for point in points]
+    folders = named_folders([request.asked for request in requests], sweep)
+    with redirect_stdout(sys.stderr):
+        jobs = [_prepare(request, show=not sweep) for request in requests]  # every refusal comes before the first run
+
+    from launcher.launch.start import start_run
+    from launcher.launch.status import read_status
+
+    statuses, failures = [], []
+    for number, (job, folder) in enumerate(zip(jobs, folders or dated_folders(len(jobs), sweep), strict=True), 1):
+        if sweep:
+            say(f"\nRun {number} of {len(jobs)}: {shlex.join(job.request.overrides)}\n{plan_text(job.plan)}")
+        say(f"{data_text(job)}\nRun folder: {folder.path}")
+        outcome = start_run(job, folder)
+        statuses.append(read_status(folder))
+        if not as_json:
+            # The error itself comes once, last.
+            print(status_text(replace(statuses[-1], error=None)), flush=True)
+        if outcome.failure:
+            failures.append(f"{folder.path}: {outcome.failure}" if sweep else str(outcome.failure))
+        if outcome.interrupted:
+            break
+    if as_json:
+        print_json([asdict(status) for status in statuses] if sweep else asdict(statuses[0]))
+    if failures:
+        raise RunFailure("\n".join(failures))
+
+
+def _prepare(request: "Request", show: bool) -> "Job":
+    from launcher.launch.job import plan_job, prepare_job
+
+    job = plan_job(request)
+    if show:
+        say(plan_text(job.plan))
+    return prepare_job(job)

@@ -1,0 +1,63 @@
+"""Writes a job into its run folder."""
+
+import platform
+import secrets
+import shutil
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from launcher.data.tokenizer import load_tokenizer
+from launcher.launch.job import Job
+from launcher.render.accelerate import accelerate_config
+from launcher.render.deepspeed import deepspeed_config
+from launcher.render.summary import plan_json
+from launcher.run_folder import RunFolder
+
+PACKAGES = ("halfstep", "torch", "deepspeed", "transformers", "tokenizers", "accelerate", "safetensors", "numpy")
+
+
+def package_versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+
+
+def write_job(folder: RunFolder, job: Job) -> None:
+    """Over a run that is being resumed, this keeps its W&B id and its date."""
+    asked = job.request.asked
+    asked = replace(asked, data=replace(asked.data, allow_change=False))  # it allows one change, not all later ones
+    _write_model(folder, job)
+    folder.write_config(replace(job.config, run=replace(job.config.run, dir=str(folder.path))))
+    folder.write_json(folder.plan_path, plan_json(job.plan))
+    folder.write_json(folder.deepspeed_path, deepspeed_config(job.plan))
+    folder.write_yaml(folder.accelerate_path, accelerate_config(job.plan, folder.deepspeed_path))
+    folder.write_json(folder.provenance_path, _provenance(folder, job))
+    folder.write_overrides(job.request.overrides, asked)
+
+
+def _write_model(folder: RunFolder, job: Job) -> None:
+    """transformers writes in place, so each file is made aside and then moved: a kill must not tear the old one."""
+    draft = folder.model_path / ".draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    job.model_config.save_pretrained(draft)
+    if job.corpus:
+        load_tokenizer(job.corpus.tokenizer).save(draft)
+    names = {path.name for path in draft.iterdir() if path.is_file()}
+    for name in names:
+        (draft / name).replace(folder.model_path / name)
+    shutil.rmtree(draft)
+    for path in folder.model_path.iterdir():
+        if path.is_file() and path.name not in names:
+            path.unlink()  # of a tokenizer that has been replaced
+
+
+def _provenance(folder: RunFolder, job: Job) -> dict[str, Any]:
+    before = folder.read_provenance() if folder.holds_run() else {}
+    model = job.config.model
+    return {
+        "created": before.get("created") or datetime.now(UTC).isoformat(timespec="seconds"),
+        "wandb_run_id": before.get("wandb_run_id") or secrets.token_hex(6),
+        "model": {"source": model.source, "revision": model.revision, "architecture": job.plan.shape.architecture},
+        "corpus": job.corpus and asdict(job.corpus),
+        "versions": package_versions(),
+    }

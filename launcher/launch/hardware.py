@@ -1,0 +1,91 @@
+"""This machine's GPUs, and what they decide in a config."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import torch
+
+from launcher.config.compose import hardware_profiles
+from launcher.config.hardware import Format, HardwareConfig
+from launcher.config.schema import Config
+from launcher.errors import Refusal
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_gib: float
+    formats: tuple[Format, ...]
+
+
+def find_gpus() -> list[Gpu]:
+    """Reading the properties makes no CUDA context, so the launcher takes no GPU memory."""
+    gpus = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = torch.cuda.get_device_properties(index)
+        newer: tuple[Format, ...] = ("bf16",) if torch.version.hip else ("bf16", "tf32") if card.major >= 8 else ()
+        gpus.append(Gpu(card.name, card.total_memory / 2**30, ("fp32", "fp16", *newer)))
+    return gpus
+
+
+def resolve_hardware(config: Config, config_dirs: Sequence[Path], gpus: Sequence[Gpu]) -> Config:
+    """Fills in `hardware` and `cluster.gpus_per_node` where they are `auto`."""
+    hardware = config.hardware
+    if hardware.name == "auto":
+        profiles = hardware_profiles(config_dirs)
+        detected = _profile_of(gpus[0], profiles) if gpus else next(p for p in profiles if p.name == "cpu")
+        hardware = replace(detected, **{name: getattr(hardware, name) for name in _fields_set(hardware)})
+    count = config.cluster.gpus_per_node
+    if count == "auto":
+        if hardware.device == "cpu":
+            count = 1
+        else:
+            here = gpus and (config.hardware.name == "auto" or re.search(hardware.match, gpus[0].name))
+            count = len(gpus) if here else hardware.gpus_per_node
+    return replace(config, hardware=hardware, cluster=replace(config.cluster, gpus_per_node=count))
+
+
+def check_machine(config: Config, gpus: Sequence[Gpu]) -> None:
+    """Refuses a resolved config that this machine cannot run."""
+    hardware, cluster = config.hardware, config.cluster
+    if cluster.nodes > 1:
+        raise Refusal(f"cluster.nodes={cluster.nodes}: cluster=local starts one machine only. Use cluster.nodes=1.")
+    if hardware.device == "cpu":
+        return
+    if not gpus:
+        raise Refusal(
+            f"hardware={hardware.name}: torch {torch.__version__} sees no GPU on this machine. "
+            "Use hardware=cpu, or `halfstep plan` to see the job without starting it."
+        )
+    if int(cluster.gpus_per_node) > len(gpus):
+        raise Refusal(
+            f"cluster.gpus_per_node={cluster.gpus_per_node}: torch sees {len(gpus)} here. "
+            f"Use cluster.gpus_per_node={len(gpus)}, or check CUDA_VISIBLE_DEVICES."
+        )
+    if not re.search(hardware.match, gpus[0].name):
+        log.warning(
+            f"hardware={hardware.name}, but this machine has {gpus[0].name}, so the plan and MFU are for another card. "
+            "hardware=auto detects it."
+        )
+
+
+def _profile_of(gpu: Gpu, profiles: Iterable[HardwareConfig]) -> HardwareConfig:
+    matching = [profile for profile in profiles if profile.match and re.search(profile.match, gpu.name)]
+    if matching:
+        # One name covers cards of several sizes, and a MIG slice keeps its card's name.
+        profile = min(matching, key=lambda profile: abs(profile.memory_gib - gpu.memory_gib))
+        return replace(profile, memory_gib=round(gpu.memory_gib, 2))
+    log.warning(f"No hardware profile matches {gpu.name}, so there is no speed estimate or MFU.")
+    return HardwareConfig(
+        name=gpu.name, device="cuda", memory_gib=round(gpu.memory_gib, 2), tflops=dict.fromkeys(gpu.formats, 0.0)
+    )
+
+
+def _fields_set(hardware: HardwareConfig) -> list[str]:
+    default = HardwareConfig()
+    return [field.name for field in fields(hardware) if getattr(hardware, field.name) != getattr(default, field.name)]

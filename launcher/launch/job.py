@@ -1,0 +1,66 @@
+"""From a request to a job that is ready to start. Nothing here writes to the run folder."""
+
+from dataclasses import dataclass, replace
+
+from transformers import PreTrainedConfig
+
+from launcher.config.schema import Config
+from launcher.data.corpus import Corpus, prepare_corpus
+from launcher.data.tokenizer import resolve_tokenizer
+from launcher.errors import Refusal
+from launcher.launch import lineage
+from launcher.launch.hardware import check_machine, find_gpus, resolve_hardware
+from launcher.launch.request import Request
+from launcher.model.describe import describe
+from launcher.model.pretrained import fetch
+from launcher.model.source import load_config
+from launcher.plan.plan import Plan
+from launcher.plan.planner import make_plan
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    plan: Plan
+    model_config: PreTrainedConfig
+    corpus: Corpus | None = None
+    """None until `prepare_job`."""
+
+    @property
+    def config(self) -> Config:
+        return self.plan.config
+
+
+def plan_job(request: Request) -> Job:
+    """Needs no GPU, data, tokenizer or weights."""
+    config = resolve_hardware(request.asked, request.config_dirs, find_gpus())
+    if request.earlier and lineage.same_model(config.model, request.earlier):
+        config, model_config = lineage.inherit_model(config, request.earlier)
+    else:
+        model_config = load_config(config.model)
+    if request.checkpoint:
+        lineage.check_shapes(model_config, request.checkpoint)
+    return Job(request, make_plan(config, describe(config, model_config)), model_config)
+
+
+def prepare_job(job: Job) -> Job:
+    """Gets the weights and the tokens ready, and refuses a job that cannot start here. Quick checks come first."""
+    request, config = job.request, job.config
+    if not job.plan.fits:
+        raise Refusal(job.plan.misfit)
+    check_machine(config, find_gpus())
+    if config.recipe is not None and config.data.path is None:
+        raise Refusal(
+            f"data.path: recipe={config.recipe} needs a corpus, since the built-in text is only enough for the demo. "
+            "Set data.path to a file, folder or glob."
+        )
+    model = config.model if request.checkpoint else fetch(config.model)
+    if request.checkpoint and request.earlier:
+        tokenizer = lineage.inherit_tokenizer(config.data.tokenizer, request.earlier)
+    else:
+        tokenizer = resolve_tokenizer(config.data.tokenizer, model.source, model.revision)
+    config = replace(config, model=model, data=replace(config.data, tokenizer=tokenizer))
+    corpus = prepare_corpus(config.data, job.plan.shape.vocab_size)
+    if request.checkpoint and request.earlier:
+        lineage.check_data(config, corpus, request.earlier, same_order=request.keeps_place)
+    return replace(job, plan=replace(job.plan, config=config), corpus=corpus)

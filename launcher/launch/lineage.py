@@ -1,0 +1,77 @@
+"""What a resumed or branched run takes over from the earlier one, and what it may not change."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+
+from launcher.checkpoint.catalog import Checkpoint
+from launcher.config.schema import Config, ModelConfig
+from launcher.data.corpus import Corpus
+from launcher.data.tokenizer import BYTES
+from launcher.errors import Refusal
+from launcher.model.build import build_skeleton
+from launcher.model.source import load_config
+from launcher.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def same_model(model: ModelConfig, earlier: RunFolder) -> bool:
+    """Whether `model` is the earlier run's, but for fields of its transformers config that are added or changed."""
+    before = earlier.read_overrides()[1].model
+    same_origin = replace(model, config=before.config, attention=before.attention) == before
+    return same_origin and before.config.keys() <= model.config.keys()
+
+
+def inherit_model(config: Config, earlier: RunFolder) -> tuple[Config, PreTrainedConfig]:
+    """Builds on the copy in the earlier run's folder, so that `model.source` need not exist any more."""
+    before = earlier.read_config().model
+    changes = {key: value for key, value in config.model.config.items() if before.config.get(key, ...) != value}
+    model_config = load_config(ModelConfig(source=str(earlier.model_path / "config.json"), config=changes))
+    return replace(config, model=replace(config.model, revision=before.revision)), model_config
+
+
+def inherit_tokenizer(name: str, earlier: RunFolder) -> str:
+    """The earlier run's, unless another is named. The copy in its folder stands in for one that is not on disk."""
+    if name not in ("auto", earlier.read_overrides()[1].data.tokenizer):
+        return name
+    used = earlier.read_config().data.tokenizer
+    return used if used == BYTES or Path(used).exists() else str(earlier.model_path)
+
+
+def check_shapes(model_config: PreTrainedConfig, checkpoint: Checkpoint) -> None:
+    wanted = {name: list(weight.shape) for name, weight in build_skeleton(model_config).named_parameters()}
+    stored = checkpoint.manifest.parameters
+    if differing := [name for name in wanted | stored if wanted.get(name) != stored.get(name)]:
+        name = differing[0]
+        raise Refusal(
+            f"model: its shape is not that of {checkpoint.path}. {name} is {wanted.get(name, 'absent')} in the model "
+            f"and {stored.get(name, 'absent')} in the checkpoint ({len(differing)} in all differ). "
+            "Leave the model's shape unchanged, or train a new run from the start."
+        )
+
+
+def check_data(config: Config, corpus: Corpus, earlier: RunFolder, same_order: bool) -> None:
+    """The tokenizer gives the weights their meaning. With `same_order`, the place in the data must keep its own."""
+    before, old = earlier.read_config(), Corpus(**earlier.read_provenance()["corpus"])
+    changes = []
+    if corpus.tokenizer_fingerprint != old.tokenizer_fingerprint:
+        changes.append(f"data.tokenizer: {corpus.tokenizer} is not the tokenizer that the run was trained with")
+    elif same_order and corpus.fingerprint != old.fingerprint:
+        changes.append(
+            f"data.path: the corpus at {config.data.path or 'the built-in text'} has changed "
+            f"({old.tokens:,} tokens before, {corpus.tokens:,} now)"
+        )
+    for key, was, now in (
+        ("data.seq_len", before.data.seq_len, config.data.seq_len),
+        ("data.validation_share", before.data.validation_share, config.data.validation_share),
+        ("train.seed", before.train.seed, config.train.seed),
+    ):
+        if same_order and was != now:
+            changes.append(f"{key} has changed from {was} to {now}, and with it the sample order")
+    if changes and not config.data.allow_change:
+        raise Refusal(f"{'; '.join(changes)}. Put it back, or go on anyway with data.allow_change=true.")
+    for change in changes:
+        log.warning(f"{change}. Going on, since data.allow_change is set.")

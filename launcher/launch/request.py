@@ -1,0 +1,92 @@
+"""What the user asked for: a new run, a branch, or a resume. Imports no torch, so that a slip is refused at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launcher.checkpoint.catalog import Checkpoint, committed_folders, find_checkpoint, list_checkpoints
+from launcher.config.compose import compose
+from launcher.config.files import to_dict
+from launcher.config.overrides import parse_override
+from launcher.config.schema import Config, InitConfig, RunConfig
+from launcher.config.tree import leaves
+from launcher.errors import Refusal
+from launcher.plan.batch import count_steps
+from launcher.run_folder import RunFolder
+
+_FIXED_ON_RESUME = {
+    "run.dir": "Move the folder, and resume it there.",
+    "init.checkpoint": "`resume RUN@STEP` goes back to a checkpoint, and `train init.checkpoint=RUN` branches.",
+    "init.load": "Branch with `train init.checkpoint=RUN init.load=weights` to keep only the weights.",
+    **dict.fromkeys(
+        ("model.architecture", "model.source", "model.revision"), "For another model, train a new run from the start."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    overrides: tuple[str, ...]
+    config_dirs: tuple[Path, ...]
+    asked: Config
+    """With every `auto` intact."""
+    earlier: RunFolder | None = None
+    """The run that this one goes on from: the parent of a branch, or the resumed run itself."""
+    checkpoint: Checkpoint | None = None
+    """Where the weights come from, if not from the model's source."""
+    keeps_place: bool = False
+    """The step and the place in the data come from the checkpoint too."""
+
+
+def new_request(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Request:
+    """A branch starts from its parent's settings, unless it names a recipe."""
+    keys = [parse_override(text).key for text in overrides]
+    inherits = "init.checkpoint" in keys and "recipe" not in keys
+    # The other overrides of such a branch may make sense only over the parent's settings.
+    first = [text for text, key in zip(overrides, keys, strict=True) if key == "init.checkpoint" or not inherits]
+    asked = compose(first, config_dirs)
+    if asked.init.checkpoint is None:
+        return Request(tuple(overrides), tuple(config_dirs), compose(overrides, config_dirs) if inherits else asked)
+
+    checkpoint = find_checkpoint(asked.init.checkpoint)
+    parent = RunFolder(checkpoint.run_dir)
+    parent.require_run()
+    if inherits:
+        base = replace(parent.read_overrides()[1], run=RunConfig(), init=InitConfig())
+        asked = compose(overrides, config_dirs, base=base)
+    asked = replace(asked, init=replace(asked.init, checkpoint=f"{parent.path}@{checkpoint.step}"))
+    if asked.init.load == "all" and count_steps(asked) <= checkpoint.step:
+        raise Refusal(
+            f"init.checkpoint is at step {checkpoint.step:,}, and the budget is {count_steps(asked):,} steps, so "
+            "nothing would be trained. Raise train.steps, or start again from step 0 with init.load=weights."
+        )
+    return Request(tuple(overrides), tuple(config_dirs), asked, parent, checkpoint, asked.init.load == "all")
+
+
+def resume_request(
+    folder: RunFolder, step: int | None, overrides: Sequence[str], config_dirs: Sequence[Path]
+) -> Request:
+    """The overrides win over what the run was asked for before."""
+    if any(parse_override(text).key == "recipe" for text in overrides):
+        raise Refusal("recipe= cannot be changed on resume. Override single settings, or train a new run.")
+    typed_before, before = folder.read_overrides()
+    asked = compose(overrides, config_dirs, base=before)
+    for key in changed_settings(before, asked):
+        if key in _FIXED_ON_RESUME:
+            raise Refusal(f"{key} cannot be changed on resume. {_FIXED_ON_RESUME[key]}")
+
+    request = Request((*typed_before, *overrides), tuple(config_dirs), asked, folder)
+    if step is not None:
+        return replace(request, checkpoint=find_checkpoint(f"{folder.path}@{step}"), keeps_place=True)
+    if committed_folders(folder.checkpoints_path):
+        # Not read through here: the workers share that work, and fall back to the one before if need be.
+        own = list_checkpoints(folder.checkpoints_path) or [find_checkpoint(str(folder.path))]
+        return replace(request, checkpoint=own[-1], keeps_place=True)
+    if asked.init.checkpoint:
+        return replace(request, checkpoint=find_checkpoint(asked.init.checkpoint), keeps_place=asked.init.load == "all")
+    return request
+
+
+def changed_settings(before: Config, after: Config) -> dict[str, tuple[object, object]]:
+    old, new = dict(leaves(to_dict(before))), dict(leaves(to_dict(after)))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}

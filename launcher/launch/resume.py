@@ -1,0 +1,70 @@
+"""Starting the next attempt of a run. The caller holds the folder's lock throughout."""
+
+from dataclasses import replace
+
+from launcher.checkpoint.catalog import find_checkpoint, set_aside_after
+from launcher.errors import Refusal
+from launcher.launch.files import package_versions, write_job
+from launcher.launch.interrupts import catch_interrupts
+from launcher.launch.job import Job
+from launcher.launch.request import Request, changed_settings
+from launcher.launch.start import Outcome, run_workers
+from launcher.launch.status import last_change
+from launcher.plan.batch import count_steps
+from launcher.run_folder import RunFolder
+
+
+def settle_finished(request: Request, folder: RunFolder) -> bool:
+    """Whether there is nothing left to train. Overrides that would then do nothing are refused."""
+    steps, checkpoint = count_steps(request.asked), request.checkpoint
+    last = last_change(folder)
+    if checkpoint and checkpoint.run_dir == folder.path:
+        # Verified only where it decides the matter: with a damaged last checkpoint, there are steps to redo.
+        reached = checkpoint.step if checkpoint.step < steps else find_checkpoint(str(folder.path)).step
+        if reached < steps:
+            return False
+    elif last["kind"] == "finish":
+        reached = last["step"]
+        if reached < steps:
+            raise Refusal(f"{folder.path} finished without a checkpoint, so it cannot go on. Train a new run.")
+    else:
+        return False
+    if changes := changed_settings(folder.read_overrides()[1], request.asked):
+        raise Refusal(
+            f"{', '.join(changes)}: the run is at step {reached:,} of {steps:,}, so nothing would be trained. "
+            f"Set train.steps above {reached:,}, or go back with `halfstep resume RUN@STEP`."
+        )
+    if last["kind"] != "finish":  # it was killed just after its last save
+        folder.log_event("finish", step=reached)
+    return True
+
+
+def resume_run(job: Job, folder: RunFolder, from_step: int | None) -> Outcome:
+    """With `from_step`, later checkpoints are set aside."""
+    changes = changes_on_resume(job, folder)
+    with catch_interrupts() as interrupts:
+        try:
+            folder.logs_path.mkdir(exist_ok=True)
+            write_job(folder, job)
+            if from_step is not None:
+                set_aside_after(folder.checkpoints_path, from_step)
+            folder.log_event("launch", overrides=job.request.overrides, changes=changes)
+        except OSError as error:
+            raise Refusal(f"Cannot write to {folder.path} ({error.strerror}). Make room, and resume again.") from error
+        return run_workers(folder, interrupts)
+
+
+def changes_on_resume(job: Job, folder: RunFolder) -> dict[str, tuple[object, object]]:
+    """Resolved settings and package versions that differ from the last launch's, each with its old and new value."""
+    before = folder.read_config()
+    before = replace(
+        before,
+        run=replace(before.run, dir=job.config.run.dir),
+        data=replace(before.data, allow_change=job.config.data.allow_change),
+    )
+    changes = changed_settings(before, job.config)
+    if "hardware.name" in changes:  # the name stands for the whole profile
+        changes = {key: pair for key, pair in changes.items() if key == "hardware.name" or "hardware." not in key}
+    old = folder.read_provenance()["versions"]
+    new = package_versions()
+    return changes | {f"{name} version": (old.get(name), new[name]) for name in new if old.get(name) != new[name]}
