@@ -22,6 +22,8 @@ class Engine:
         self.device = device
         self.model: nn.Module = deepspeed_engine.module
         self.model.train()
+        self.accumulation_dtype: torch.dtype = deepspeed_engine.get_data_types()[1]
+        self.reduction_dtype: torch.dtype = deepspeed_engine.communication_data_type
 
     def accumulate(self, inputs: torch.Tensor, labels: torch.Tensor, step_tokens: int, scale: float) -> torch.Tensor:
         """Adds a micro-batch's gradient, and returns its share of the step's mean loss.

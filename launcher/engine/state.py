@@ -29,7 +29,9 @@ def parameter_slice(optimizer: Any, zero: int, name: str, parameter: Any) -> Sli
     if zero == 3:
         start = torch.distributed.get_rank() * parameter.ds_tensor.ds_numel
         count = max(0, parameter.ds_numel - start)  # the last ranks' shares are padded
-        views = {k: optimizer._get_fp32_opt_state_partition(parameter, False, key)[0][:count] for k, key in keys.items()}
+        views = {
+            k: optimizer._get_fp32_opt_state_partition(parameter, False, key)[0][:count] for k, key in keys.items()
+        }
         return Slice(name, tuple(parameter.ds_shape), start, {kind: view.detach() for kind, view in views.items()})
     if (mapping := parameter._hp_mapping) is None:
         return Slice(name, tuple(parameter.shape), 0, dict.fromkeys(keys, torch.empty(0)))

@@ -1,0 +1,1 @@
+"""The worker that torchrun starts on every rank: its loop, and the loop's callbacks."""

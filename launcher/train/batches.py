@@ -1,0 +1,56 @@
+"""This rank's share of each step's batch, read one step ahead."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from launcher.data.samples import Batch, Samples
+from launcher.model.head import IGNORED
+from launcher.plan.plan import Plan
+from launcher.train.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class RankBatch:
+    """Still in host memory."""
+
+    inputs: torch.Tensor
+    labels: torch.Tensor
+    counted: int
+    """Labels that count toward the loss."""
+
+    def split(self, size: int, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Micro-batches of inputs and labels on the device."""
+        inputs, labels = self.inputs.to(device, non_blocking=True), self.labels.to(device, non_blocking=True)
+        return zip(inputs.split(size), labels.split(size), strict=True)
+
+
+def to_tensors(batch: Batch, device: torch.device) -> RankBatch:
+    inputs, labels = torch.from_numpy(batch.inputs), torch.from_numpy(batch.labels)
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # on another thread, pinning would open a context on GPU 0
+            inputs, labels = inputs.pin_memory(), labels.pin_memory()
+    return RankBatch(inputs, labels, int(np.count_nonzero(batch.labels != IGNORED)))
+
+
+class Batches:
+    def __init__(self, samples: Samples, plan: Plan, ranks: Ranks) -> None:
+        self._samples, self._ranks = samples, ranks
+        self._global_batch = plan.config.train.global_batch
+        self._thread = ThreadPoolExecutor(1, "batches")
+        self._ahead: dict[int, Future[RankBatch]] = {}
+
+    def draw(self, position: int) -> RankBatch:
+        """For the step whose batch begins at this place in the sample order."""
+        batch = self._ahead[position].result() if position in self._ahead else self._read(position)
+        following = position + self._global_batch
+        self._ahead = {following: self._thread.submit(self._read, following)}
+        return batch
+
+    def _read(self, position: int) -> RankBatch:
+        share = self._global_batch // self._ranks.world_size
+        start = position + self._ranks.rank * share
+        return to_tensors(self._samples.train(range(start, start + share)), self._ranks.device)

@@ -1,0 +1,77 @@
+"""The training loop."""
+
+import math
+import resource
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from launcher.model.random_weights import derive_seed
+from launcher.track.metrics import StepMetrics
+from launcher.train.batches import Batches
+from launcher.train.job import Job
+from launcher.train.schedule import learning_rate
+
+Callback = Callable[[StepMetrics], StepMetrics]
+"""Called on every rank after each step. It hands the step's figures on, and may add to them."""
+
+
+def train(job: Job, callbacks: Sequence[Callback]) -> None:
+    batches = Batches(job.samples, job.plan, job.ranks)
+    while not (job.finished or job.stopping):
+        row = take_step(job, batches)
+        for callback in callbacks:
+            row = callback(row)
+
+
+def take_step(job: Job, batches: Batches) -> StepMetrics:
+    started, before, engine = time.perf_counter(), job.progress, job.engine
+    step = before.step + 1
+    batch = batches.draw(before.sequences)
+    counted = max(1, round(job.ranks.sum(batch.counted)))
+    _seed(derive_seed(before.seed, step, job.ranks.rank), engine.device)
+
+    loss = torch.zeros((), device=engine.device)
+    for inputs, labels in batch.split(job.plan.micro_batch, engine.device):
+        loss += engine.accumulate(inputs, labels, counted, before.scale)
+        job.watchdog.beat()
+    lr = learning_rate(job.plan.config.optimizer, before.pace.share(step))
+    grad_norm = engine.update(lr)
+    skipped = not math.isfinite(grad_norm)
+    job.progress = before.after_step(job.plan, skipped)
+
+    mean_loss = job.ranks.sum(loss)  # waits for the GPU, so the clock is read after it
+    tokens_per_s = job.plan.tokens_per_step / (time.perf_counter() - started)
+    return StepMetrics(
+        step=step,
+        attempt=job.attempt,
+        time=time.time(),
+        loss=mean_loss,
+        lr=lr,
+        grad_norm=grad_norm,
+        loss_scale=before.scale,
+        skipped=skipped,
+        tokens=job.progress.tokens,
+        tokens_per_s=tokens_per_s,
+        mfu=_mfu(job, tokens_per_s),
+        peak_memory_bytes=round(job.ranks.max(_peak_memory_bytes(engine.device))),
+    )
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def _mfu(job: Job, tokens_per_s: float) -> float | None:
+    config = job.plan.config
+    peak = config.hardware.tflops.get(job.plan.precision, 0) * 1e12 * job.ranks.world_size
+    return job.plan.shape.flops_per_token(config.data.seq_len) * tokens_per_s / peak if peak else None
+
+
+def _peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

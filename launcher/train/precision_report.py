@@ -1,0 +1,55 @@
+"""precision.json and the start-up table: the types that the built engine is seen to use."""
+
+import logging
+from dataclasses import asdict
+
+import torch
+
+from launcher.checkpoint.manifest import MASTER, MOMENTS
+from launcher.errors import RunFailure
+from launcher.precision.observe import ObservedGroup, observe
+from launcher.train.job import Job
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 16
+
+
+def report_precision(job: Job) -> None:
+    """Fails if a layer that was asked for in FP32 does not compute in it."""
+    plan, engine = job.plan, job.engine
+    tokens = torch.arange(min(_PROBE_TOKENS, plan.config.data.seq_len), device=engine.device)[None]
+    groups = observe(engine.model, plan.fp32_layers, lambda: engine.evaluate(tokens, tokens))
+    slices = engine.slices()
+    state = {
+        "masters": _type_names([piece.tensors[MASTER].dtype for piece in slices]),
+        "optimizer_state": _type_names([piece.tensors[moment].dtype for piece in slices for moment in MOMENTS]),
+        "accumulation": _type_names([engine.accumulation_dtype]),
+        "reduction": _type_names([engine.reduction_dtype]),
+    }
+    if job.ranks.rank == 0:
+        rows = [asdict(group) | {"asked_for_fp32": group.name in plan.fp32_layers} for group in groups]
+        job.folder.write_json(job.folder.precision_path, {"recipe": plan.precision, **state, "groups": rows})
+    log.info(f"Precision in force ({plan.precision}), as seen on the built engine:\n{_table(groups)}")
+    log.info("  " + ", ".join(f"{part.replace('_', ' ')} {dtype}" for part, dtype in state.items()))
+
+    for group in groups:
+        if group.name in plan.fp32_layers and group.compute not in ("fp32", None):
+            raise RunFailure(
+                f"The FP32 layer `{group.name}` computes in {group.compute} in this model. "
+                "Name the module around it in precision.fp32_layers instead, or use precision=fp32."
+            )
+
+
+def _type_names(dtypes: list[torch.dtype]) -> str:
+    names = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+    return "+".join(sorted({names[dtype] for dtype in dtypes}))
+
+
+def _table(groups: list[ObservedGroup]) -> str:
+    rows = [("layers", "modules", "compute", "storage")]
+    rows += [(group.name, str(len(group.modules)), group.compute or "-", group.storage or "-") for group in groups]
+    width = max(len(row[0]) for row in rows)
+    return "\n".join(
+        f"  {name:<{width}}  {count:>7}  {compute:<9}  {storage}" for name, count, compute, storage in rows
+    )

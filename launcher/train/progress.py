@@ -1,0 +1,57 @@
+"""Where a run stands: all that a checkpoint holds beside its tensors."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from launcher.plan.plan import Plan
+from launcher.train.loss_scale import LossScale, starting_scale
+from launcher.train.schedule import Pace
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Its fields are stored in manifests: give a new one a default, and never rename one."""
+
+    seed: int
+    """With the step and the rank it fixes dropout, so no generator state needs saving."""
+    pace: Pace
+    loss_scale: LossScale | None
+    step: int = 0
+    updates: int = 0
+    """Steps that were not skipped: Adam's own count."""
+    sequences: int = 0
+    """Drawn so far: the place in the sample order."""
+    tokens: int = 0
+
+    @property
+    def scale(self) -> float:
+        return float(self.loss_scale.scale) if self.loss_scale else 1.0
+
+    def after_step(self, plan: Plan, skipped: bool) -> "Progress":
+        return replace(
+            self,
+            step=self.step + 1,
+            updates=self.updates + (not skipped),
+            sequences=self.sequences + plan.config.train.global_batch,
+            tokens=self.tokens + plan.tokens_per_step,
+            loss_scale=self.loss_scale and plan.loss_scale and self.loss_scale.after_step(plan.loss_scale, skipped),
+        )
+
+
+def fresh_progress(plan: Plan) -> Progress:
+    return Progress(plan.config.train.seed, Pace(plan.steps), starting_scale(plan.loss_scale, None))
+
+
+def resumed_progress(plan: Plan, stored: dict[str, Any]) -> Progress:
+    """What a manifest holds, fitted to settings that may have changed since."""
+    scale = stored["loss_scale"] and LossScale(**stored["loss_scale"])
+    saved = Progress(**stored | {"pace": Pace(**stored["pace"]), "loss_scale": scale})
+    steps = plan.steps
+    if (budget := plan.config.train.tokens) is not None:  # earlier steps may have had another batch size
+        steps = saved.step + -(-(budget - saved.tokens) // plan.tokens_per_step)
+    return replace(
+        saved,
+        seed=plan.config.train.seed,
+        pace=saved.pace.with_budget(steps, saved.step, plan.config.optimizer),
+        loss_scale=starting_scale(plan.loss_scale, saved.loss_scale),
+    )

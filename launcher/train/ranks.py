@@ -1,0 +1,40 @@
+"""Small agreements between the ranks. Every rank makes the same calls in the same order."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = field(default_factory=dist.get_rank)
+    world_size: int = field(default_factory=dist.get_world_size)
+
+    def sum(self, value: float | torch.Tensor) -> float:
+        return self._reduce(value, dist.ReduceOp.SUM)
+
+    def max(self, value: float) -> float:
+        return self._reduce(value, dist.ReduceOp.MAX)
+
+    def any(self, flag: bool) -> bool:
+        return self.max(flag) > 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order."""
+        values = [None] * self.world_size
+        dist.all_gather_object(values, value)
+        return values
+
+    def first(self, value: Any) -> Any:
+        """Rank 0's value."""
+        values = [value]
+        dist.broadcast_object_list(values)
+        return values[0]
+
+    def _reduce(self, value: float | torch.Tensor, operation: Any) -> float:
+        total = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
+        dist.all_reduce(total, operation)
+        return total.item()

@@ -1,0 +1,72 @@
+"""Ends a rank that makes no progress, with its stack on record."""
+
+import faulthandler
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from launcher.errors import RunFailure
+from launcher.run_folder import RunFolder
+from launcher.train.failure import die
+
+_GRACE_S = 3
+"""For the other ranks' watchdogs to write their stacks too."""
+_WAITING_IN = ("torch/distributed/", "launcher/train/ranks.py")
+
+
+class Watchdog:
+    """Watches while its `with` block runs."""
+
+    def __init__(self, folder: RunFolder, rank: int, world_size: int, timeout_s: float) -> None:
+        self._folder, self._rank, self._world_size, self._timeout_s = folder, rank, world_size, timeout_s
+        self._ended = threading.Event()
+        self.beat()
+
+    def __enter__(self) -> "Watchdog":
+        self._stack_path(self._rank).unlink(missing_ok=True)
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        self._ended.set()
+
+    def beat(self) -> None:
+        self._deadline = time.monotonic() + self._timeout_s
+
+    @contextmanager
+    def allow(self, seconds: float) -> Iterator[None]:
+        """For work that is known to be long, and shows no sign of life meanwhile."""
+        self._deadline = time.monotonic() + self._timeout_s + seconds
+        yield
+        self.beat()
+
+    def _watch(self) -> None:
+        while time.monotonic() < self._deadline:
+            if self._ended.wait(0.5):
+                return
+        with suppress(OSError), self._stack_path(self._rank).open("w") as file:
+            faulthandler.dump_traceback(file)
+        time.sleep(_GRACE_S)
+        message = (
+            f"No progress for {self._timeout_s:g} s.{self._blame()} Every rank's stack is in "
+            f"{self._folder.logs_path}/stack-rank-*.txt. If the work is only slow, raise cluster.timeout_s."
+        )
+        die(self._folder, self._rank, RunFailure(message))
+
+    def _blame(self) -> str:
+        """Names the ranks that are too stuck to answer, or else those that the others are waiting for."""
+        paths = {rank: self._stack_path(rank) for rank in range(self._world_size)}
+        stacks = {rank: path.read_text() for rank, path in paths.items() if path.exists()}
+        silent = [rank for rank in paths if rank not in stacks]
+        busy = [rank for rank, stack in stacks.items() if not any(place in stack for place in _WAITING_IN)]
+        if not 0 < len(suspects := silent or busy) < self._world_size:
+            return ""
+        return f" The others are waiting for rank {', '.join(map(str, suspects[:16]))}."
+
+    def _stack_path(self, rank: int) -> Path:
+        return self._folder.logs_path / f"stack-rank-{rank}.txt"
