@@ -1,4 +1,5 @@
-device: cuda
+# NVIDIA A100 SXM 40 GB, with NVSwitch and 8 x 200 Gb/s InfiniBand a node.
+defaults: [a100-80g]
 match: A100.*40GB
-memory_gib: 40
-tflops: {fp32: 19.5, tf32: 156, fp16: 312, bf16: 312}
+memory_gib: 39.4
+memory_gb_per_s: 1555

@@ -1,1 +1,2 @@
+# Processes in place of GPUs, for tests and the demo. Memory is not checked.
 device: cpu

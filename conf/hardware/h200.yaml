@@ -1,4 +1,12 @@
+# NVIDIA H200 SXM, with NVSwitch and 8 x 400 Gb/s InfiniBand a node.
 device: cuda
 match: H200
-memory_gib: 140
+gpus_per_node: 8
+memory_gib: 139.8
+host_memory_gib: 2048
 tflops: {fp32: 67, tf32: 495, fp16: 989, bf16: 989}
+efficiency: 0.68
+memory_gb_per_s: 4800
+link_gb_per_s: 360
+network_gb_per_s: 300
+host_link_gb_per_s: 25

@@ -1,9 +1,12 @@
 """The settings that describe one kind of device."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 Format = Literal["fp32", "tf32", "fp16", "bf16"]
+_Positive = Annotated[float, Field(gt=0)]
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,23 @@ class HardwareConfig:
     """The torch device type. AMD cards are `cuda` too."""
     match: str = ""
     """A regular expression for the card's name as the driver reports it, used to detect it."""
-    memory_gib: float = 0
+    gpus_per_node: Annotated[int, Field(gt=0)] = 1
+    """The usual number of GPUs in a node, for `cluster.gpus_per_node=auto` where they cannot be counted."""
+    memory_gib: Annotated[float, Field(ge=0)] = 0
     """Memory of one GPU."""
-    tflops: dict[Format, float] = field(default_factory=dict)
-    """Dense peak TFLOP/s of one GPU in each format. A format that is missing here is refused on this GPU."""
+    headroom_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """The share of GPU and host memory that a plan leaves free, for the driver, fragmentation and its own error."""
+    host_memory_gib: Annotated[float, Field(ge=0)] = 0
+    """Main memory of one node. 0 is unknown, and is not checked."""
+    tflops: dict[Format, Annotated[float, Field(ge=0)]] = field(default_factory=dict)
+    """Dense peak TFLOP/s of one GPU in each format; 0 if unknown. A format that is missing here is refused."""
+    efficiency: Annotated[float, Field(gt=0, le=1)] = 0.6
+    """The share of the peak that matrix products and attention reach."""
+    memory_gb_per_s: _Positive = 1000
+    """Peak bandwidth of one GPU's memory."""
+    link_gb_per_s: _Positive = 20
+    """Bus bandwidth of a collective among one node's GPUs, as nccl-tests reports it."""
+    network_gb_per_s: _Positive = 10
+    """Bus bandwidth of a collective across nodes, as nccl-tests reports it."""
+    host_link_gb_per_s: _Positive = 10
+    """Bandwidth between one GPU and main memory while all of the node's GPUs copy."""

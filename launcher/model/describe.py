@@ -1,14 +1,19 @@
 """Reads a model's shape off a copy that has no weights."""
 
+from dataclasses import replace
+
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from launcher.config.schema import Config
+from launcher.model.activations import rough_activations, trace_activations
 from launcher.model.build import build_skeleton
 from launcher.model.fast_path import plain_blocks_reason, plain_head_reason
 from launcher.model.source import is_pretrained
-from launcher.plan.shape import ModelShape
-from launcher.precision.fallback import fp32_modules
+from launcher.plan.recipe import choose_fast_path, choose_format, choose_fp32_layers, has_format
+from launcher.plan.shape import Activations, ModelShape
+from launcher.precision.casting import DTYPES, HALF
+from launcher.precision.fallback import fp32_modules, keep_in_fp32
 from launcher.precision.roles import ROLES, find_blocks, find_embeddings, find_head, find_modules
 
 
@@ -20,16 +25,20 @@ def describe(config: Config, model_config: PreTrainedConfig) -> ModelShape:
     blocks, tokens = find_blocks(model), model.get_input_embeddings()
     tables = find_embeddings(model).values()
     max_positions = getattr(text, "max_position_embeddings", None)
-    looked_up = {table.weight for table in tables} - {head.weight for head in find_head(model).values()}
+    heads = {head.weight for head in find_head(model).values()}
+    looked_up = {table.weight for table in tables} - heads
+    width = getattr(text, "hidden_size", tokens.weight.shape[1])
     listed = () if config.precision.fp32_layers == "auto" else config.precision.fp32_layers
     layers = [*(role for role, find in ROLES.items() if find(model)), *listed, *config.precision.extra_fp32_layers]
-    return ModelShape(
+    shape = ModelShape(
         architecture=model.config.model_type,
         parameters=_count(model),
-        product_parameters=_count(model) - sum(weight.numel() for weight in looked_up),
+        product_parameters=_count(model) - sum(weight.numel() for weight in looked_up) - _idle_parameters(model),
         block_parameters=max(map(_count, blocks.values()), default=0),
+        largest_tensor_parameters=max(parameter.numel() for parameter in model.parameters()),
+        tied_head=tokens.weight in heads,
         layers=len(blocks),
-        width=getattr(text, "hidden_size", tokens.weight.shape[1]),
+        width=width,
         vocab_size=tokens.weight.shape[0],
         max_positions=max_positions,
         learned_positions=max_positions is not None and any(table is not tokens for table in tables),
@@ -39,7 +48,35 @@ def describe(config: Config, model_config: PreTrainedConfig) -> ModelShape:
         plain_head_reason=plain_head_reason(model),
         plain_blocks_reason=plain_blocks_reason(model),
         layer_parameters={layer: _layer_parameters(model, layer) for layer in layers},
+        activations=rough_activations(len(blocks), width, 4),
     )
+    return replace(shape, activations=_activations(model, config, shape))
+
+
+def _activations(model: PreTrainedModel, config: Config, shape: ModelShape) -> Activations:
+    precision, _ = choose_format(config, shape)
+    dtype, fast_path = DTYPES[precision], choose_fast_path(config)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    keep_in_fp32(model, choose_fp32_layers(config, shape, precision), dtype=dtype)
+    # Grouped heads need 16 bits and a card of bf16's generation. The fast path repeats the heads instead.
+    grouped_kernel = config.hardware.device == "cpu" or (dtype in HALF and has_format(config.hardware, "bf16"))
+    try:
+        return trace_activations(
+            model,
+            compiled=fast_path and shape.plain_blocks_reason is None,
+            with_head=not fast_path or shape.plain_head_reason is not None,
+            grouped_kernel=grouped_kernel or fast_path,
+        )
+    except Exception:  # any architecture may need its weights' values in its own way; the plan warns of it
+        return rough_activations(shape.layers, shape.width, dtype.itemsize)
+
+
+def _idle_parameters(model: PreTrainedModel) -> int:
+    """Those of the experts that a token is not sent to."""
+    active = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    stacks = [weight for name, weight in model.named_parameters() if ".experts." in name and weight.dim() == 3]
+    return sum((len(stack) - active) * stack[0].numel() for stack in stacks) if active else 0
 
 
 def _count(module: nn.Module) -> int:

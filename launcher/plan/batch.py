@@ -12,7 +12,9 @@ def sequences_per_rank(config: Config, world_size: int) -> int:
         below = batch // unit * unit
         offer = f"{below} or {below + unit}" if below else str(unit)
         split = f"{world_size} ranks" + ("" if micro_batch == "auto" else f" x train.micro_batch={micro_batch}")
-        raise Refusal(f"train.global_batch={batch} is not a multiple of {split} = {unit}. Use train.global_batch={offer}.")
+        raise Refusal(
+            f"train.global_batch={batch} is not a multiple of {split} = {unit}. Use train.global_batch={offer}."
+        )
     return batch // world_size
 
 

@@ -24,9 +24,33 @@ class Plan:
     micro_batch: int
     grad_accum: int
     steps: int
-    reasons: tuple[str, ...]
+    reasons: tuple[str, ...] = ()
     """One line for each setting that was left at `auto`."""
-    warnings: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    misfit: str | None = None
+    """Why the job does not fit, and the smallest changes with which it would. None if it fits."""
+
+    @property
+    def fits(self) -> bool:
+        return self.misfit is None
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of one working weight."""
+        return 2 if self.precision in ("fp16", "bf16") else 4
+
+    @property
+    def compiled_blocks(self) -> bool:
+        return self.fast_path and self.shape.plain_blocks_reason is None
+
+    @property
+    def fused_head(self) -> bool:
+        return self.fast_path and self.shape.plain_head_reason is None
+
+    @property
+    def overlaps_reduction(self) -> bool:
+        """Whether gradients are reduced while the backward pass goes on. ZeRO-1 reduces only once a step."""
+        return self.config.hardware.device == "cuda" and self.world_size > 1 and self.zero > 1
 
     @property
     def tokens_per_step(self) -> int:
@@ -41,7 +65,8 @@ class Plan:
     @property
     def bucket_elements(self) -> int:
         """Elements in one collective: about a block, within what fills a link and what is worth its memory."""
-        return min(max(self.shape.block_parameters, min(self.shape.parameters, 50_000_000)), 500_000_000)
+        elements = min(max(self.shape.block_parameters, min(self.shape.parameters, 50_000_000)), 500_000_000)
+        return elements + elements % 2  # DeepSpeed takes no odd size
 
     @property
     def live_parameters(self) -> int:

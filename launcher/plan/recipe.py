@@ -1,6 +1,7 @@
 """The precision recipe: its format, FP32 layers and loss scale, checked against the hardware and the model."""
 
-from launcher.config.schema import Config, Format, HardwareConfig, LossScaleConfig
+from launcher.config.hardware import Format, HardwareConfig
+from launcher.config.schema import Config, LossScaleConfig
 from launcher.errors import Refusal
 from launcher.plan.shape import ModelShape
 
@@ -39,6 +40,10 @@ def choose_fp32_layers(config: Config, shape: ModelShape, precision: Format) -> 
         defaults = ("norm", "head") if precision in ("fp16", "bf16") else ()
         layers = tuple(role for role in defaults if role in shape.layer_parameters)
     return tuple(dict.fromkeys([*layers, *config.precision.extra_fp32_layers]))
+
+
+def choose_fast_path(config: Config) -> bool:
+    return config.hardware.device == "cuda" if config.train.fast_path == "auto" else config.train.fast_path
 
 
 def choose_loss_scale(config: Config, precision: Format) -> LossScaleConfig | None:

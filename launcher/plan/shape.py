@@ -5,15 +5,49 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class SavedBytes:
+    """Bytes that the forward pass leaves for the backward pass."""
+
+    fixed: float = 0
+    """FP32 copies of weights."""
+    per_token: float = 0
+    per_token_pair: float = 0
+    """Attention scores, where the kernel stores them."""
+
+    def __add__(self, other: "SavedBytes") -> "SavedBytes":
+        return SavedBytes(
+            self.fixed + other.fixed, self.per_token + other.per_token, self.per_token_pair + other.per_token_pair
+        )
+
+    def at(self, sequences: int, seq_len: int) -> float:
+        return self.fixed + sequences * seq_len * (self.per_token + seq_len * self.per_token_pair)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What a model saves under one precision recipe, on the fast path or the plain one. The logits are left out."""
+
+    all_blocks: SavedBytes
+    largest_block: SavedBytes
+    block_inputs: SavedBytes
+    """All that the blocks save under recomputation."""
+    outside_blocks: SavedBytes
+    traced: bool
+    """False if the model could not be run without weights, so that a formula stands in."""
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """A model's sizes and traits, read off a copy that has no weights."""
 
     architecture: str
     parameters: int
     product_parameters: int
-    """Weights that each token is multiplied by: no lookup tables, and a tied head counted."""
+    """Weights that each token is multiplied by: no lookup tables or idle experts, and a tied head counted."""
     block_parameters: int
     """Of the largest block."""
+    largest_tensor_parameters: int
+    tied_head: bool
     layers: int
     width: int
     vocab_size: int
@@ -30,6 +64,7 @@ class ModelShape:
     """Why its blocks are not compiled; None if they can be."""
     layer_parameters: Mapping[str, Mapping[str, int]]
     """For each role, and each glob in the config: the names and sizes of the parameters it covers."""
+    activations: Activations
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, without recomputation, as in appendix B of the PaLM paper."""

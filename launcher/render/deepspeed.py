@@ -13,7 +13,8 @@ def deepspeed_config(plan: Plan) -> dict[str, Any]:
         "gradient_accumulation_steps": plan.grad_accum,
         "gradient_clipping": plan.config.optimizer.clip,
         "fp16": _fp16(plan),
-        "bf16": {"enabled": plan.precision == "bf16"},
+        # Without the immediate update, ZeRO-1 keeps every 16-bit gradient beside its FP32 sum.
+        "bf16": {"enabled": plan.precision == "bf16", "immediate_grad_update": True},
         "communication_data_type": "fp32",
         "data_types": {
             "grad_accum_dtype": "fp32",
@@ -41,12 +42,11 @@ def _fp16(plan: Plan) -> dict[str, Any]:
 
 
 def _zero(plan: Plan) -> dict[str, Any]:
-    on_gpu = plan.config.hardware.device == "cuda"
-    host = {"device": "cpu", "pin_memory": on_gpu}
+    host = {"device": "cpu", "pin_memory": plan.config.hardware.device == "cuda"}
     zero: dict[str, Any] = {
         "stage": plan.zero,
         "contiguous_gradients": True,
-        "overlap_comm": on_gpu and plan.world_size > 1 and plan.zero > 1,
+        "overlap_comm": plan.overlaps_reduction,
         "reduce_bucket_size": plan.bucket_elements,
         "allgather_bucket_size": plan.bucket_elements,
         "offload_optimizer": host if plan.offload != "none" else {"device": "none"},
@@ -54,11 +54,12 @@ def _zero(plan: Plan) -> dict[str, Any]:
     if plan.zero == 3:
         zero |= {
             "offload_param": host if plan.offload == "all" else {"device": "none"},
+            "sub_group_size": plan.bucket_elements,  # the update copies this many gradients at a time
             "stage3_prefetch_bucket_size": plan.bucket_elements,
             "stage3_param_persistence_threshold": 10 * plan.shape.width,  # norms and biases stay gathered
             "stage3_max_live_parameters": plan.live_parameters,
             "stage3_max_reuse_distance": 0,
             # Its F.linear lets go of a gathered weight after the forward pass, but cannot be compiled.
-            "memory_efficient_linear": not (plan.fast_path and plan.shape.plain_blocks_reason is None),
+            "memory_efficient_linear": not plan.compiled_blocks,
         }
     return zero

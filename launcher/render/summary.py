@@ -1,26 +1,54 @@
 """The plan as JSON, and as rows for a table."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from launcher.config.compose import list_recipes
+from launcher.plan.memory import (
+    checkpoint_bytes,
+    checkpoints_on_disk,
+    format_bytes,
+    format_parts,
+    gpu_limit_bytes,
+    gpu_memory,
+    host_limit_bytes,
+    host_memory,
+)
 from launcher.plan.plan import Plan
+from launcher.plan.speed import estimate, traffic_bytes
 from launcher.render.deepspeed import deepspeed_config
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:
+    gpu, host, speed = gpu_memory(plan), host_memory(plan), estimate(plan)
     return {
         "parameters": plan.shape.parameters,
         "hardware": plan.config.hardware.name,
+        "nodes": plan.config.cluster.nodes,
         "world_size": plan.world_size,
         "precision": plan.precision,
         "fp32_layers": list(plan.fp32_layers),
         "zero": plan.zero,
         "offload": plan.offload,
         "recompute": plan.recompute,
+        "seq_len": plan.config.data.seq_len,
         "global_batch": plan.config.train.global_batch,
         "micro_batch": plan.micro_batch,
         "grad_accum": plan.grad_accum,
         "steps": plan.steps,
         "tokens": plan.steps * plan.tokens_per_step,
+        "fits": plan.fits,
+        "misfit": plan.misfit,
+        "memory": asdict(gpu) | {"total": gpu.total},
+        "memory_limit_bytes": gpu_limit_bytes(plan),
+        "host_memory": asdict(host) | {"total": host.total},
+        "host_memory_limit_bytes": host_limit_bytes(plan),
+        "checkpoint_bytes": checkpoint_bytes(plan),
+        "disk_bytes": checkpoint_bytes(plan) * checkpoints_on_disk(plan),
+        "traffic_bytes": traffic_bytes(plan),
+        "estimate": speed and asdict(speed) | {"assumptions": list(speed.assumptions)},
         "reasons": list(plan.reasons),
         "warnings": list(plan.warnings),
         "deepspeed": deepspeed_config(plan),
@@ -29,15 +57,20 @@ def plan_json(plan: Plan) -> dict[str, Any]:
 
 def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     config, shape = plan.config, plan.shape
+    size = f"{shape.parameters:,} parameters, {shape.layers} blocks of width {shape.width}"
     batch = f"{plan.world_size} ranks x micro-batch {plan.micro_batch} x {plan.grad_accum} accumulated"
     return [
-        ("model", f"{shape.architecture}, {shape.parameters:,} parameters, {shape.layers} blocks of width {shape.width}"),
+        ("model", f"{shape.architecture}, {size}"),
         ("hardware", f"{config.cluster.nodes} x {config.cluster.gpus_per_node} {config.hardware.name}"),
         ("precision", f"{plan.precision}, FP32 layers: {', '.join(plan.fp32_layers) or 'none'}"),
         ("parallel", f"ZeRO-{plan.zero}, offload {plan.offload}, recomputation {'on' if plan.recompute else 'off'}"),
         ("path", _path(plan)),
         ("batch", f"{config.train.global_batch} sequences of {config.data.seq_len} tokens = {batch}"),
         ("budget", f"{plan.steps:,} steps, {plan.steps * plan.tokens_per_step:,} tokens"),
+        *_memory_rows(plan),
+        ("checkpoints", _checkpoints(plan)),
+        *([("traffic", f"{format_bytes(traffic_bytes(plan))} a rank and step")] if plan.world_size > 1 else []),
+        *_speed_rows(plan),
     ]
 
 
@@ -48,3 +81,49 @@ def _path(plan: Plan) -> str:
     blocks = f"plain blocks, since {shape.plain_blocks_reason}" if shape.plain_blocks_reason else "compiled blocks"
     head = f"plain head, since {shape.plain_head_reason}" if shape.plain_head_reason else "fused head"
     return f"fast: {blocks}; {head}; {shape.attention} attention"
+
+
+def _memory_rows(plan: Plan) -> list[tuple[str, str]]:
+    gpu, host = gpu_memory(plan), host_memory(plan)
+    if plan.config.hardware.device == "cpu":
+        return [("memory", f"{format_bytes(gpu.total)} a process: {format_parts(gpu)}")]
+    return [
+        ("memory a GPU", _against(gpu.total, gpu_limit_bytes(plan))),
+        *((f"  {name}", format_bytes(count)) for name, count in asdict(gpu).items() if count),
+        ("host memory a node", f"{_against(host.total, host_limit_bytes(plan))}: {format_parts(host)}"),
+    ]
+
+
+def _against(total: int, limit: int | None) -> str:
+    if limit is None:
+        return format_bytes(total)
+    return f"{format_bytes(total)} {'of' if total <= limit else 'DOES NOT FIT in'} {format_bytes(limit)} usable"
+
+
+def _checkpoints(plan: Plan) -> str:
+    size, count = checkpoint_bytes(plan), checkpoints_on_disk(plan)
+    return f"{format_bytes(size)} each; up to {count} on disk at once, {format_bytes(size * count)}" if count else "off"
+
+
+def _speed_rows(plan: Plan) -> list[tuple[str, str]]:
+    if (speed := estimate(plan)) is None:
+        return []
+    duration = f"{speed.days:,.1f} days" if speed.days >= 1 else f"{speed.days * 24:.2g} hours"
+    gpu_hours = f"{speed.gpu_hours:,.0f}" if speed.gpu_hours >= 10 else f"{speed.gpu_hours:.2g}"
+    return [
+        ("estimate", f"{speed.tokens_per_s:,.0f} tokens/s (MFU {speed.mfu:.0%}), {duration}, {gpu_hours} GPU-hours"),
+        ("  assuming", "; ".join(speed.assumptions)),
+    ]
+
+
+def recipe_rows(config_dirs: Sequence[Path]) -> list[tuple[str, str]]:
+    """A heading, then each recipe with the comment that opens its file."""
+    return [
+        ("recipe", "description"),
+        *((name, _description(path)) for name, path in list_recipes(config_dirs).items()),
+    ]
+
+
+def _description(path: Path) -> str:
+    first = path.read_text(encoding="utf-8-sig", errors="replace").strip().partition("\n")[0]
+    return first.strip("# ") if first.startswith("#") else ""

@@ -1,0 +1,161 @@
+"""Finds what a model saves for its backward pass, by running a few tokens through a copy that has no weights."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+# The documented way to see each operator, though its module is private.
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import PreTrainedModel
+
+from launcher.plan.shape import Activations, SavedBytes
+from launcher.precision.roles import find_blocks
+
+_SEQUENCES = 2
+_SEQ_LEN = 29  # no model has a size of 29, so a tensor with two of them holds attention scores
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "_scaled_dot_product")
+
+
+def rough_activations(layers: int, width: int, value_bytes: int) -> Activations:
+    """A GPT block's 17 values for each token and unit of width (Korthikanti et al. 2022)."""
+    row = width * value_bytes
+    return Activations(
+        all_blocks=SavedBytes(per_token=17 * row * layers),
+        largest_block=SavedBytes(per_token=17 * row),
+        block_inputs=SavedBytes(per_token=row * layers),
+        outside_blocks=SavedBytes(per_token=2 * row),
+        traced=False,
+    )
+
+
+def trace_activations(model: PreTrainedModel, *, compiled: bool, with_head: bool, grouped_kernel: bool) -> Activations:
+    """Spoils `model`, a skeleton. `grouped_kernel`: whether a fused kernel takes fewer key heads than query heads."""
+    trace = _Trace(model, compiled)
+    for block in find_blocks(model).values():
+        block.forward = partial(trace.run_block, block, block.forward)
+    tokens = torch.zeros(_SEQUENCES, _SEQ_LEN, dtype=torch.long)
+    model.train()
+    hooks = torch.autograd.graph.saved_tensors_hooks(trace.save, lambda tensor: tensor)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), hooks, _GpuKernels(grouped_kernel), trace:
+        (model if with_head else model.base_model)(input_ids=tokens, use_cache=False)
+    trace.settle()
+    return Activations(
+        all_blocks=sum(trace.blocks, SavedBytes()),
+        largest_block=max(trace.blocks, key=lambda saved: saved.per_token, default=SavedBytes()),
+        block_inputs=sum(trace.block_inputs, SavedBytes()),
+        outside_blocks=_count(trace.saved),
+        traced=True,
+    )
+
+
+class _GpuKernels(TorchFunctionMode):
+    """Makes the CPU save what a GPU would."""
+
+    def __init__(self, grouped_kernel: bool) -> None:
+        super().__init__()
+        self.grouped_kernel = grouped_kernel
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.dropout and kwargs["p"] > 0 and kwargs["training"]:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]  # one byte a mask entry
+        if func is nn.functional.scaled_dot_product_attention:
+            stores_scores = args[0].shape[1] != args[1].shape[1] and not self.grouped_kernel
+            with sdpa_kernel(SDPBackend.MATH) if stores_scores else nullcontext():
+                return func(*args, **kwargs | {"dropout_p": 0.0})  # the CPU's fused kernel has no dropout
+        return func(*args, **kwargs)
+
+
+class _Trace(TorchDispatchMode):
+    """Runs real activations past weights on the meta device: whatever a weight touches comes out as zeros."""
+
+    def __init__(self, model: nn.Module, compiled: bool) -> None:
+        super().__init__()
+        self.compiled = compiled
+        self.weights = {_storage(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        self.saved: list[torch.Tensor] = []
+        self.blocks: list[SavedBytes] = []
+        self.block_inputs: list[SavedBytes] = []
+        self.kinds: dict[object, tuple[SavedBytes, Any]] = {}
+        self.operands: set[torch.UntypedStorage] = set()
+        self.sources: dict[torch.UntypedStorage, list[torch.Tensor]] = {}
+        """For each result of elementwise work: the tensors that a compiled block would work it out from."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = _tensors((args, kwargs))
+        if len({tensor.is_meta for tensor in inputs}) == 2:
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+            output = tree_map_only(torch.Tensor, partial(torch.zeros_like, device="cpu"), func(*args, **kwargs))
+        else:
+            output = func(*args, **kwargs)
+        if func.__name__.startswith(_PRODUCTS):
+            self.operands |= set(map(_storage, inputs))
+        elif torch.Tag.nondeterministic_seeded not in func.tags:
+            sources = [source for tensor in inputs for source in self._sources(tensor)]
+            for tensor in _tensors(output):
+                if _storage(tensor) not in map(_storage, inputs):
+                    self.sources[_storage(tensor)] = list({_storage(source): source for source in sources}.values())
+        return output
+
+    def _sources(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return self.sources.get(_storage(tensor), [tensor])
+
+    def save(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.saved.append(tensor)
+        return tensor
+
+    def settle(self) -> None:
+        self.saved = [tensor for tensor in self.saved if _storage(tensor) not in self.weights]
+
+    def run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs only the first of the blocks that are alike."""
+        stream, *shared = _tensors((args, kwargs))
+        wrappers = tuple(isinstance(module.forward, partial) for module in block.modules())
+        kind = (tuple(parameter.shape for parameter in block.parameters()), wrappers, stream.dtype)
+        if kind not in self.kinds:
+            outside, self.saved = self.saved, []
+            self.sources.clear()
+            output = forward(*args, **kwargs)
+            if self.compiled:  # it keeps what products read, and repeats elementwise work from what they wrote
+                self.saved = [
+                    kept
+                    for tensor in self.saved
+                    for kept in ([tensor] if _storage(tensor) in self.operands else self._sources(tensor))
+                ]
+            self.settle()
+            tables = set(map(_storage, shared))  # masks and rotary tables, of which all blocks share one copy
+            self.kinds[kind] = _count(tensor for tensor in self.saved if _storage(tensor) not in tables), output
+            self.saved = outside
+        saved, output = self.kinds[kind]
+        self.blocks.append(saved)
+        self.block_inputs.append(_count([stream]))
+        return output
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return tensor.untyped_storage()
+
+
+def _count(tensors: Iterable[torch.Tensor]) -> SavedBytes:
+    """Views of one storage count once."""
+    total, tokens = SavedBytes(), _SEQUENCES * _SEQ_LEN
+    for storage, tensor in {_storage(tensor): tensor for tensor in tensors}.items():
+        if tensor.is_meta:
+            total += SavedBytes(fixed=storage.nbytes())
+        elif tensor.shape.count(_SEQ_LEN) == 2:
+            total += SavedBytes(per_token_pair=storage.nbytes() / tokens / _SEQ_LEN)
+        else:
+            total += SavedBytes(per_token=storage.nbytes() / tokens)
+    return total

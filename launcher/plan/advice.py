@@ -1,0 +1,140 @@
+"""What to change when a job does not fit, wastes nodes or runs out of memory. Each change is planned first."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from launcher.errors import Refusal
+from launcher.plan.layout import KEYS, as_override, asked, best, candidates, chosen, with_settings
+from launcher.plan.memory import (
+    GIB,
+    fill,
+    format_bytes,
+    format_parts,
+    gpu_limit_bytes,
+    gpu_memory,
+    host_limit_bytes,
+    host_memory,
+)
+from launcher.plan.plan import Plan
+from launcher.plan.speed import step_seconds
+
+Settings = dict[str, Any]
+_MOST_NODES = 4096
+_SHORTEST_SEQUENCE = 128
+_ALL_AUTO: Settings = dict.fromkeys(KEYS, "auto")
+
+
+def misfit(plan: Plan) -> str | None:
+    """`plan.config` must be the config as asked, with its `auto`s."""
+    if fill(plan) <= 1:
+        return None
+    hardware, gpu, host = plan.config.hardware, gpu_memory(plan), host_memory(plan)
+    layout = " ".join(as_override(key, chosen(plan, key)) for key in KEYS)
+    lines = [f"The job does not fit on {plan.world_size} x {hardware.name}. At best, with {layout}, it needs"]
+    if (limit := gpu_limit_bytes(plan)) and gpu.total > limit:
+        lines.append(
+            f"  {format_bytes(gpu.total)} a GPU, where {format_bytes(limit)} of "
+            f"hardware.memory_gib={hardware.memory_gib:g} may be used ({format_parts(gpu)})"
+        )
+    if (limit := host_limit_bytes(plan)) and host.total > limit:
+        lines.append(
+            f"  {format_bytes(host.total)} of host memory a node, where {format_bytes(limit)} of "
+            f"hardware.host_memory_gib={hardware.host_memory_gib:g} may be used ({format_parts(host)})"
+        )
+    if remedies := _remedies(plan):
+        return "\n".join([*lines, "Each of these would fit:", *(f"  {remedy}" for remedy in remedies)])
+    return "\n".join(
+        [*lines, "Neither more nodes nor shorter sequences would help. Use larger GPUs or a smaller model."]
+    )
+
+
+def _remedies(plan: Plan) -> list[str]:
+    fixed = [key for key in KEYS if asked(plan.config, key) != "auto"]
+    freed: Settings = dict.fromkeys(fixed, "auto")
+    found = [_first_fit(plan, [{key: "auto"}]) for key in fixed]
+    if len(fixed) > 1 and not any(found):
+        found.append(_first_fit(plan, [freed]))
+    more_gpus, shorter = list(_more_gpus(plan)), list(_shorter_sequences(plan))
+    found += [_first_fit(plan, more_gpus), _first_fit(plan, shorter)]
+    if not any(found):
+        both = (gpus | length for length in [{}, *shorter] for gpus in more_gpus[-1:])
+        found.append(_first_fit(plan, (change | freed for change in (*more_gpus, *both))))
+    return [remedy for remedy in found if remedy]
+
+
+def _more_gpus(plan: Plan) -> Iterator[Settings]:
+    """Fewest first. The batch stays as it is for as long as it can be shared."""
+    config = plan.config
+    nodes, batch = config.cluster.nodes, config.train.global_batch
+    unit = 1 if config.train.micro_batch == "auto" else config.train.micro_batch
+    per_node = plan.world_size // nodes
+    for count in range(per_node + 1, config.hardware.gpus_per_node + 1):
+        if batch % (nodes * count * unit) == 0:
+            yield {"cluster.gpus_per_node": count}
+    full = max(per_node, config.hardware.gpus_per_node)
+    filled = {"cluster.gpus_per_node": full} if full > per_node else {}
+    for count in range(nodes + 1, _MOST_NODES + 1):
+        sequences = count * full * unit
+        if batch % sequences == 0:
+            yield {"cluster.nodes": count} | filled
+        elif sequences > batch and count.bit_count() == 1:
+            yield {"cluster.nodes": count} | filled | {"train.global_batch": sequences}
+
+
+def _shorter_sequences(plan: Plan) -> Iterator[Settings]:
+    length = plan.config.data.seq_len
+    while (length := length // 2) >= _SHORTEST_SEQUENCE:
+        yield {"data.seq_len": length}
+
+
+def _first_fit(plan: Plan, changes: Iterable[Settings]) -> str | None:
+    """The first of the changes that fits, as overrides."""
+    for change in changes:
+        if (changed := _replan(plan, change)) and fill(changed) <= 1:
+            values = {key: chosen(changed, key) if value == "auto" else value for key, value in change.items()}
+            return " ".join(
+                as_override(key, value) for key, value in values.items() if value != asked(plan.config, key)
+            )
+    return None
+
+
+def _replan(plan: Plan, change: Settings) -> Plan | None:
+    try:
+        return best(candidates(with_settings(plan.config, change), plan.shape))
+    except Refusal:  # the batch cannot be shared that way
+        return None
+
+
+def scaling_warnings(plan: Plan) -> list[str]:
+    """Warns if the nodes beyond the first half or so add less than half of what they should."""
+    nodes = plan.config.cluster.nodes
+    if plan.config.hardware.device == "cpu" or fill(plan) > 1:
+        return []
+    fewer = next(filter(None, (_replan(plan, {"cluster.nodes": count}) for count in range(nodes // 2, 0, -1))), None)
+    if fewer is None or fill(fewer) > 1:
+        return []
+    gain, cost = step_seconds(fewer) / step_seconds(plan), plan.world_size / fewer.world_size
+    if gain - 1 >= (cost - 1) / 2:
+        return []
+    return [
+        f"More nodes have stopped helping: cluster.nodes={nodes} is an estimated {gain:.2f} times as fast as "
+        f"cluster.nodes={fewer.config.cluster.nodes}, since the GPUs wait for the network. "
+        "Use fewer nodes or a larger train.global_batch."
+    ]
+
+
+def out_of_memory_advice(plan: Plan) -> str:
+    """The plan's figures, and the fastest settings that need clearly less."""
+    memory, capacity = gpu_memory(plan), plan.config.hardware.memory_gib * GIB
+    of = f" of {format_bytes(capacity)}" if capacity else ""
+    figures = f"The plan expected {format_bytes(memory.total)}{of} a GPU: {format_parts(memory)}."
+    others = candidates(with_settings(plan.config, _ALL_AUTO), plan.shape)
+    smaller = [other for other in others if gpu_memory(other).total <= 0.85 * memory.total and fill(other) <= 1]
+    if not smaller:
+        return f"{figures} No other layout needs much less. Try more GPUs or a shorter data.seq_len."
+    other = best(smaller)
+    changes = " ".join(as_override(key, chosen(other, key)) for key in KEYS if chosen(other, key) != chosen(plan, key))
+    return (
+        f"{figures} Check that nothing else is using the GPU, "
+        f"then try {changes}, which should need {format_bytes(gpu_memory(other).total)}."
+    )

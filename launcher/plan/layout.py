@@ -1,0 +1,159 @@
+"""Chooses the ZeRO stage, offload, recomputation and micro-batch: the fastest that fits."""
+
+from dataclasses import replace
+from itertools import product
+from math import isqrt
+from typing import Any
+
+from launcher.config.schema import Config
+from launcher.errors import Refusal
+from launcher.plan.batch import count_steps, sequences_per_rank
+from launcher.plan.memory import fill, format_bytes, gpu_limit_bytes, gpu_memory, host_memory
+from launcher.plan.plan import Plan
+from launcher.plan.recipe import choose_fast_path, choose_format, choose_fp32_layers, choose_loss_scale
+from launcher.plan.shape import ModelShape
+from launcher.plan.speed import step_seconds
+
+KEYS = ("parallel.zero", "parallel.offload", "parallel.recompute", "train.micro_batch")
+"""The settings chosen here. Each is also a field of `Plan`."""
+_OFFLOADS = ("none", "optimizer", "all")
+_TOO_CLOSE_SHARE = 0.03  # the estimate cannot tell such layouts apart
+_CPU_MICRO_BATCH_TOKENS = 8192
+
+
+def asked(config: Config, key: str) -> Any:
+    group, name = key.split(".")
+    return getattr(getattr(config, group), name)
+
+
+def chosen(plan: Plan, key: str) -> Any:
+    return getattr(plan, key.split(".")[1])
+
+
+def with_settings(config: Config, settings: dict[str, Any]) -> Config:
+    for key, value in settings.items():
+        group, name = key.split(".")
+        config = replace(config, **{group: replace(getattr(config, group), **{name: value})})
+    return config
+
+
+def as_override(key: str, value: object) -> str:
+    return f"{key}={str(value).lower()}"
+
+
+def candidates(config: Config, shape: ModelShape) -> list[Plan]:
+    """Every layout that the config allows, simplest first. Their `config` is still the one asked for."""
+    assert config.cluster.gpus_per_node != "auto"
+    world_size = config.cluster.nodes * config.cluster.gpus_per_node
+    per_rank = sequences_per_rank(config, world_size)
+    precision, _ = choose_format(config, shape)
+    fp32_storage = config.precision.fp32_storage
+    if fp32_storage and precision in ("fp32", "tf32"):
+        raise Refusal(f"precision.fp32_storage does nothing under {precision}, which stores FP32 anyway. Remove it.")
+    common: dict[str, Any] = {
+        "fp32_layers": choose_fp32_layers(config, shape, precision),
+        "loss_scale": choose_loss_scale(config, precision),
+        "fast_path": choose_fast_path(config),
+        "steps": count_steps(config),
+    }
+    everything = ((1, 2, 3), _OFFLOADS, (False, True), _divisors(per_rank))
+    allowed = [
+        values if asked(config, key) == "auto" else [asked(config, key)]
+        for key, values in zip(KEYS, everything, strict=True)
+    ]
+    layouts = [layout for layout in product(*allowed) if not _conflict(*layout[:2], fp32_storage)]
+    if not layouts:
+        raise Refusal(_conflict(allowed[0][-1], allowed[1][0], fp32_storage))
+    return [
+        Plan(
+            config=config,
+            shape=shape,
+            world_size=world_size,
+            precision=precision,
+            zero=zero,
+            offload=offload,
+            recompute=recompute,
+            micro_batch=micro_batch,
+            grad_accum=per_rank // micro_batch,
+            **common,
+        )
+        for zero, offload, recompute, micro_batch in layouts
+    ]
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _conflict(zero: int, offload: str, fp32_storage: bool) -> str | None:
+    if offload == "all" and zero != 3:
+        return (
+            f"parallel.offload=all moves the weights, which ZeRO-{zero} does not shard. "
+            "Use parallel.zero=3 or parallel.offload=optimizer."
+        )
+    if fp32_storage and (zero != 3 or offload == "all"):
+        return (
+            "precision.fp32_storage: DeepSpeed can mix weight types only under ZeRO-3 without parameter offload. "
+            "Use parallel.zero=3 with parallel.offload=none or optimizer, or remove it: compute stays FP32."
+        )
+    return None
+
+
+def best(plans: list[Plan]) -> Plan:
+    """The fastest that fits, or else the one that comes closest to fitting. Of near equals, the simplest."""
+    if plans[0].config.hardware.device == "cpu":
+        return min(plans, key=_cpu_order)
+    fitting = [plan for plan in plans if fill(plan) <= 1]
+    if not fitting:
+        return min(plans, key=fill)
+    slowest = min(map(step_seconds, fitting)) * (1 + _TOO_CLOSE_SHARE)
+    close = [plan for plan in fitting if step_seconds(plan) <= slowest]
+    return min(close, key=lambda plan: (*_complexity(plan), step_seconds(plan)))
+
+
+def _complexity(plan: Plan) -> tuple[int, ...]:
+    return _OFFLOADS.index(plan.offload), plan.zero, plan.recompute
+
+
+def _cpu_order(plan: Plan) -> tuple[object, ...]:
+    most = max(1, _CPU_MICRO_BATCH_TOKENS // plan.config.data.seq_len)
+    return *_complexity(plan), plan.micro_batch > most, -plan.micro_batch
+
+
+def reason(plan: Plan, plans: list[Plan], key: str) -> str:
+    """Why `key` has its value in `plan`, the best of `plans`."""
+    value = chosen(plan, key)
+    rivals = [other for other in plans if chosen(other, key) != value]
+    if key == "train.micro_batch":  # only a larger one could be faster with all else equal
+        rivals = [other for other in rivals if other.micro_batch > value]
+        if not rivals:
+            return "a rank's whole share of the batch"
+    if not rivals:
+        return "the other settings allow nothing else"
+    if plan.config.hardware.device == "cpu":
+        if key == "train.micro_batch":
+            return f"a CPU gains nothing from more than {_CPU_MICRO_BATCH_TOKENS} tokens at once"
+        return "the simplest, since memory is not checked on a CPU"
+    if fill(plan) > 1:
+        return "nothing fits, and this comes closest"
+
+    # With all else equal, say what stands in the way of the nearest value that would be faster.
+    alike = [other for other in rivals if all(chosen(other, k) == chosen(plan, k) for k in KEYS if k != key)]
+    if faster := [other for other in alike if step_seconds(other) < step_seconds(plan) and fill(other) > 1]:
+        rival = min(faster, key=fill)
+        return f"{str(chosen(rival, key)).lower()} would be faster, but needs {_excess(rival)}"
+    rival = best(rivals)
+    name, slowdown = str(chosen(rival, key)).lower(), step_seconds(rival) / step_seconds(plan) - 1
+    if fill(rival) > 1:
+        return f"nothing else fits: {name} needs {_excess(rival)}"
+    if slowdown < 0.01:
+        return f"it fits, and {name} would be about as fast"
+    return f"it fits, and {name} would take {slowdown:.0%} longer"
+
+
+def _excess(plan: Plan) -> str:
+    total, limit = gpu_memory(plan).total, gpu_limit_bytes(plan)
+    if limit and total > limit:
+        return f"{format_bytes(total)} a GPU"
+    return f"{format_bytes(host_memory(plan).total)} of host memory a node"

@@ -1,0 +1,191 @@
+"""The bytes that a plan needs on a GPU, in a node's main memory and on disk."""
+
+from dataclasses import dataclass
+
+from launcher.plan.plan import Plan
+from launcher.plan.shape import head_chunk_tokens
+
+GIB = 2**30
+OPTIMIZER_BYTES = 12
+"""A parameter's FP32 master and Adam's two moments, which is also what a checkpoint holds."""
+_PROCESS_BYTES = 4 * GIB  # an allowance for Python, the GPU's libraries and the compiler
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """Bytes on one GPU at the peak of a step."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    logits: int
+    buckets: int
+    gathered: int
+    scratch: int
+    """What the backward pass and the update need beyond the room that logits and activations leave behind."""
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """Bytes in one node's main memory."""
+
+    processes: int
+    offloaded: int
+    staging: int
+    """The larger of what loading the weights and saving a checkpoint hold for a while."""
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+def model_state(
+    parameters: float, ranks: int, zero: int, weight_bytes: int, gradient_bytes: int
+) -> tuple[float, float, float]:
+    """Bytes of weights, gradients and optimizer state on one rank: each stage shards one more of them."""
+    return (
+        weight_bytes * parameters / (ranks if zero == 3 else 1),
+        gradient_bytes * parameters / (ranks if zero >= 2 else 1),
+        OPTIMIZER_BYTES * parameters / ranks,
+    )
+
+
+def gpu_memory(plan: Plan) -> GpuMemory:
+    weights, gradients, optimizer = model_state(plan.shape.parameters, plan.world_size, plan.zero, plan.weight_bytes, 4)
+    weights += 2 * sum(plan.fp32_stored_parameters.values()) / plan.world_size
+    if plan.offload != "none":
+        optimizer = 0
+        if plan.zero == 3 or (plan.zero == 2 and plan.weight_bytes == 4):  # the others accumulate on the GPU
+            gradients = 0
+    if plan.offload == "all":
+        weights = 0
+    activations, logits = activation_bytes(plan), logit_bytes(plan)
+    scratch = max(0, _backward_bytes(plan) - logits, _update_bytes(plan) - logits - activations)
+    parts = (weights, gradients, optimizer, activations, logits, _bucket_bytes(plan), _gathered_bytes(plan), scratch)
+    return GpuMemory(*map(round, parts))
+
+
+def activation_bytes(plan: Plan) -> float:
+    saved = plan.shape.activations
+    blocks = saved.block_inputs + saved.largest_block if plan.recompute else saved.all_blocks
+    return (blocks + saved.outside_blocks).at(plan.micro_batch, plan.config.data.seq_len)
+
+
+def logit_bytes(plan: Plan) -> float:
+    shape, tokens = plan.shape, plan.micro_batch * plan.config.data.seq_len
+    if not plan.fused_head:  # the log-probabilities, their gradient and the logits' gradient, all FP32
+        return 12 * tokens * shape.vocab_size
+    chunk = min(tokens, head_chunk_tokens(shape.vocab_size))
+    logits = chunk * shape.vocab_size * (4 if "head" in plan.fp32_layers else plan.weight_bytes)
+    weight_gradient = 4 * shape.vocab_size * shape.width
+    # A chunk's logits are dropped before its share of the weight's gradient is made, and added to the sum so far.
+    held = chunk * shape.vocab_size * plan.weight_bytes + tokens * shape.width * plan.weight_bytes
+    return held + max(logits, weight_gradient) + (weight_gradient if tokens > chunk else 0)
+
+
+def _bucket_bytes(plan: Plan) -> float:
+    elements, size = plan.bucket_elements, plan.weight_bytes
+    if plan.zero == 1:  # with bf16 and no offload DeepSpeed reduces in place
+        return 0 if plan.precision == "bf16" and plan.offload == "none" else 4 * elements
+    if plan.zero == 2:  # one bucket or two, a flat copy, and that copy in FP32
+        return elements * (size * (2 + plan.overlaps_reduction) + (4 if size == 2 else 0))
+    return 8 * elements  # an FP32 bucket, and its copy in rank order
+
+
+def _gathered_bytes(plan: Plan) -> float:
+    if plan.zero != 3:
+        return 0
+    shape = plan.shape
+    at_work = max(shape.block_parameters, shape.largest_tensor_parameters)
+    arriving = plan.live_parameters  # the next block: a flat buffer, and the tensors that are cut from it
+    return plan.weight_bytes * min(shape.parameters, at_work + arriving)
+
+
+def _backward_bytes(plan: Plan) -> float:
+    shape, size = plan.shape, plan.weight_bytes
+    # A block's activations have gradients of about their own size; its weights' gradients arrive together.
+    block = shape.activations.largest_block.at(plan.micro_batch, plan.config.data.seq_len)
+    block += size * shape.block_parameters + 4 * min(shape.block_parameters, shape.largest_tensor_parameters)
+    tensor = (size + 4) * shape.largest_tensor_parameters  # a gradient, and its FP32 copy
+    waiting = size * shape.vocab_size * shape.width if shape.tied_head else 0  # for the embedding's share
+    # In FP32, ZeRO-2 collects each micro-batch's shard apart before it adds it to the sum.
+    apart = 4 * shape.parameters / plan.world_size if (plan.zero, size, plan.offload) == (2, 4, "none") else 0
+    return max(block, tensor) + waiting + apart
+
+
+def _update_bytes(plan: Plan) -> float:
+    shape = plan.shape
+    shard = shape.parameters / plan.world_size
+    norm = 8 * min(shard, shape.largest_tensor_parameters)  # taken in float64, a tensor at a time
+    if plan.zero == 3:
+        return 4 * plan.bucket_elements + norm / plan.world_size
+    if (plan.zero, plan.precision, plan.offload) == (1, "bf16", "none"):  # small models are reduced through a copy
+        return max(4 * min(shape.parameters, 500_000_000), 8 * shape.largest_tensor_parameters)
+    copies_shard = plan.zero == 1 or (plan.weight_bytes == 4 and plan.offload == "none")
+    return max(norm, 4 * plan.bucket_elements) + (4 * shard if copies_shard else 0)
+
+
+def host_memory(plan: Plan) -> HostMemory:
+    shape, size = plan.shape, plan.weight_bytes
+    shard = shape.parameters / plan.world_size
+    offloaded = 0
+    if plan.offload != "none":
+        # Beside the optimizer's own FP32 gradient: ZeRO-3's accumulator, or the others' outgoing weights.
+        extra = 4 if plan.zero == 3 else size + (4 if size == 4 else 0)
+        offloaded = OPTIMIZER_BYTES + 4 + extra + (size if plan.offload == "all" else 0)
+    loading = 4 * max(shape.block_parameters, shape.largest_tensor_parameters)
+    flattening = 2 * size * shape.parameters
+    if plan.zero < 3 and flattening > plan.config.hardware.memory_gib * GIB > 0:  # DeepSpeed then does it on the host
+        loading = flattening
+    saving = OPTIMIZER_BYTES * shard if plan.config.checkpoint.enabled else 0
+    ranks = plan.world_size // plan.config.cluster.nodes
+    return HostMemory(*(round(ranks * part) for part in (_PROCESS_BYTES, offloaded * shard, max(loading, saving))))
+
+
+def gpu_limit_bytes(plan: Plan) -> int | None:
+    """What a plan may fill of one GPU. None where nothing is checked."""
+    return _limit_bytes(plan, plan.config.hardware.memory_gib)
+
+
+def host_limit_bytes(plan: Plan) -> int | None:
+    return _limit_bytes(plan, plan.config.hardware.host_memory_gib)
+
+
+def _limit_bytes(plan: Plan, capacity_gib: float) -> int | None:
+    hardware = plan.config.hardware
+    if hardware.device == "cpu" or not capacity_gib:
+        return None
+    return round(capacity_gib * GIB * (1 - hardware.headroom_share))
+
+
+def fill(plan: Plan) -> float:
+    """Need over limit, on the GPU or the host, whichever is fuller. A plan fits up to 1."""
+    pairs = ((gpu_memory, gpu_limit_bytes(plan)), (host_memory, host_limit_bytes(plan)))
+    return max((need(plan).total / limit for need, limit in pairs if limit), default=0)
+
+
+def checkpoint_bytes(plan: Plan) -> int:
+    return OPTIMIZER_BYTES * plan.shape.parameters
+
+
+def checkpoints_on_disk(plan: Plan) -> int:
+    """At most: those kept, the milestones, and the one being written."""
+    settings = plan.config.checkpoint
+    if not settings.enabled:
+        return 0
+    milestones = plan.steps // settings.milestone_every if settings.milestone_every else 0
+    return min(settings.keep + milestones + 1, plan.steps)
+
+
+def format_bytes(count: float) -> str:
+    unit, size = ("TiB", 2**40) if count >= 2**41 else ("GiB", GIB) if count >= GIB else ("MiB", 2**20)
+    return f"{count / size:,.1f} {unit}"
+
+
+def format_parts(memory: GpuMemory | HostMemory) -> str:
+    return ", ".join(f"{name} {format_bytes(count)}" for name, count in vars(memory).items() if count)

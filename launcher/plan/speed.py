@@ -1,0 +1,107 @@
+"""The time that a step takes, as an estimate. docs/planning.md says what each constant was fitted on."""
+
+from dataclasses import dataclass
+
+from launcher.plan.memory import OPTIMIZER_BYTES
+from launcher.plan.plan import Plan
+
+# Bytes that elementwise kernels move for each byte of activations and logits.
+_COMPILED_PASSES = 10
+_PLAIN_PASSES = 16
+_HIDDEN_SHARE = 0.5  # of computing or communicating, whichever is shorter, when both go on at once
+_HOST_UPDATES_PER_S = 2e9  # parameters that one node's CPUs take through AdamW
+_UNKNOWN_TFLOPS = 100  # only to rank choices
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The whole job's speed."""
+
+    tokens_per_s: float
+    days: float
+    gpu_hours: float
+    mfu: float
+    assumptions: tuple[str, ...]
+
+
+def traffic_bytes(plan: Plan) -> int:
+    """What one GPU sends to the others in a step."""
+    return round(sum(_traffic_bytes(plan)))
+
+
+def _traffic_bytes(plan: Plan) -> tuple[float, float]:
+    """Sent during the micro-batches, and after them."""
+    ring = plan.shape.parameters * (plan.world_size - 1) / plan.world_size
+    weights, gradients = plan.weight_bytes * ring, 4 * ring
+    if plan.zero == 3:  # a gather for each pass, and a reduce-scatter
+        return plan.grad_accum * (2 * weights + gradients), 0
+    if plan.zero == 2:  # DeepSpeed all-reduces each bucket, at twice the cost of a reduce-scatter
+        return plan.grad_accum * 2 * gradients, weights
+    return 0, 2 * gradients + weights
+
+
+def step_seconds(plan: Plan) -> float:
+    computing = plan.grad_accum * _micro_batch_seconds(plan)
+    during, after = (count / (_bus_gb_per_s(plan) * 1e9) for count in _traffic_bytes(plan))
+    return computing + during - _HIDDEN_SHARE * min(computing, during) + after + _update_seconds(plan)
+
+
+def _bus_gb_per_s(plan: Plan) -> float:
+    hardware, nodes = plan.config.hardware, plan.config.cluster.nodes
+    return hardware.link_gb_per_s if nodes == 1 else min(hardware.link_gb_per_s, hardware.network_gb_per_s)
+
+
+def _micro_batch_seconds(plan: Plan) -> float:
+    shape, hardware, seq_len = plan.shape, plan.config.hardware, plan.config.data.seq_len
+    tokens = plan.micro_batch * seq_len
+    head_flops = 6 * shape.vocab_size * shape.width
+    repeat = 4 / 3 if plan.recompute else 1  # the forward pass is a third of the work
+    flops = tokens * (repeat * (shape.flops_per_token(seq_len) - head_flops) + head_flops)
+    peak = (hardware.tflops.get(plan.precision) or _UNKNOWN_TFLOPS) * 1e12
+
+    blocks = repeat * shape.activations.all_blocks.at(plan.micro_batch, seq_len)
+    moved = blocks * (_COMPILED_PASSES if plan.compiled_blocks else _PLAIN_PASSES)
+    moved += 4 * tokens * shape.vocab_size * (2 if plan.fused_head else _PLAIN_PASSES)
+    moved += (plan.weight_bytes + 12) * shape.parameters  # each gradient is widened and added to its sum
+    return flops / (peak * hardware.efficiency) + moved / (hardware.memory_gb_per_s * 1e9)
+
+
+def _update_seconds(plan: Plan) -> float:
+    hardware, parameters = plan.config.hardware, plan.shape.parameters
+    shard = parameters / plan.world_size
+    if plan.offload == "none":
+        return (2 * OPTIMIZER_BYTES + 4 + plan.weight_bytes) * shard / (hardware.memory_gb_per_s * 1e9)
+    copied = 4 + plan.weight_bytes
+    if plan.zero == 3 or (plan.zero == 2 and plan.weight_bytes == 4):  # the sum visits the GPU for each addition
+        copied += plan.grad_accum * (8 + (2 * plan.weight_bytes if plan.offload == "all" else 0))
+    updating = parameters / plan.config.cluster.nodes / _HOST_UPDATES_PER_S
+    return copied * shard / (hardware.host_link_gb_per_s * 1e9) + updating
+
+
+def estimate(plan: Plan) -> Estimate | None:
+    """None on a CPU, and on a card whose peak is not known."""
+    hardware = plan.config.hardware
+    if hardware.device == "cpu" or not hardware.tflops.get(plan.precision):
+        return None
+    seconds, peak = step_seconds(plan), hardware.tflops[plan.precision]
+    tokens_per_s = plan.tokens_per_step / seconds
+    assumptions = [
+        f"products reach {hardware.efficiency:.0%} of {peak:g} TFLOP/s, and memory moves "
+        f"{hardware.memory_gb_per_s:g} GB/s"
+    ]
+    if plan.world_size > 1:
+        overlap = "partly hidden behind computing" if plan.overlaps_reduction else "after the last micro-batch"
+        assumptions.append(f"collectives move {_bus_gb_per_s(plan):g} GB/s, {overlap}")
+    if plan.offload != "none":
+        assumptions.append(
+            f"each GPU copies {hardware.host_link_gb_per_s:g} GB/s to and from the host, "
+            f"which updates {_HOST_UPDATES_PER_S / 1e9:g} billion parameters a second"
+        )
+    assumptions.append("no time goes to start-up, data, validation, checkpoints or restarts")
+    return Estimate(
+        tokens_per_s=tokens_per_s,
+        days=plan.steps * seconds / 86400,
+        gpu_hours=plan.steps * seconds * plan.world_size / 3600,
+        mfu=tokens_per_s * plan.shape.flops_per_token(plan.config.data.seq_len) / (plan.world_size * peak * 1e12),
+        assumptions=tuple(assumptions),
+    )
