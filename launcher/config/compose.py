@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from launcher.config.files import from_dict, to_dict
 from launcher.config.groups import compose_groups, read_option
 from launcher.config.hardware import HardwareConfig
+from launcher.config.interpolation import interpolate
 from launcher.config.keys import type_of
 from launcher.config.library import RECIPE, find_option, list_options
 from launcher.config.overrides import Override, expand_sweep, parse_override
@@ -48,17 +46,18 @@ def compose(overrides: Sequence[str], config_dirs: Sequence[Path] = (), base: Co
 
     tree = to_dict(base) if base else {}
     stored = dict(leaves(tree))
-    _lay_groups(tree, {group: values for group, values in groups.items() if group not in chosen})
-    from_recipe = _lay_settings(tree, recipe_settings)
-    _lay_groups(tree, {group: values for group, values in groups.items() if group in chosen})
-    _lay_settings(tree, [item for item in recipe_settings if item.key == "cluster.nodes"])
-    from_command_line = _lay_settings(tree, settings)
+    layers = [
+        _lay_groups(tree, {group: values for group, values in groups.items() if group not in chosen}),
+        _lay_settings(tree, recipe_settings),
+        _lay_groups(tree, {group: values for group, values in groups.items() if group in chosen}),
+        _lay_settings(tree, [item for item in recipe_settings if item.key == "cluster.nodes"]),
+        _lay_settings(tree, settings),
+    ]
     if RECIPE in chosen:
         tree[RECIPE] = chosen[RECIPE]
-
-    config = with_absolute_paths(from_dict(_interpolate(tree, stored)), base or Config())
-    by_groups = {key for group in chosen for key, _ in leaves({group: groups.get(group)})}
-    check_rules(config, [from_recipe, by_groups - _as_default(config), from_command_line])
+    interpolate(tree, stored)
+    config = with_absolute_paths(from_dict(tree), base or Config())
+    check_rules(config, layers)
     return config
 
 
@@ -76,16 +75,17 @@ def list_recipes(config_dirs: Sequence[Path] = ()) -> dict[str, Path]:
 
 def _read_profile(name: str, config_dirs: Sequence[Path]) -> HardwareConfig:
     values = read_option("hardware", name, config_dirs)
-    if values["defaults"] != ["_self_"]:  # Hydra takes a tenth of a second, so only where the file builds on another
+    if values["defaults"] != ["_self_"]:  # Hydra takes longer than the read, so only where the file builds on another
         values = compose_groups({}, {"hardware": name}, config_dirs)
-    return from_dict(_interpolate({"hardware": values["hardware"]}, {})).hardware
+    tree = {"hardware": values["hardware"]}
+    interpolate(tree, stored={})
+    return from_dict(tree).hardware
 
 
-def _lay_groups(tree: Tree, groups: Tree) -> None:
-    for group, values in groups.items():
-        if group in _REPLACED_WHOLE:
-            remove(tree, group)
-        _lay_settings(tree, [Override(key, value) for key, value in leaves({group: values})])
+def _lay_groups(tree: Tree, groups: Tree) -> set[str]:
+    for group in groups.keys() & _REPLACED_WHOLE:
+        remove(tree, group)
+    return _lay_settings(tree, [Override(key, value) for key, value in leaves(groups)])
 
 
 def _lay_settings(tree: Tree, settings: Sequence[Override]) -> set[str]:
@@ -105,29 +105,3 @@ def _lay_settings(tree: Tree, settings: Sequence[Override]) -> set[str]:
     if given.get("train.steps") is not None and given.get("train.tokens") is not None:
         raise Refusal("train.steps and train.tokens are both set, and each is the whole budget. Remove one of them.")
     return set(given)
-
-
-def _as_default(config: Config) -> set[str]:
-    defaults = dict(leaves(to_dict(Config())))
-    return {key for key, value in leaves(to_dict(config)) if defaults.get(key, ...) == value}
-
-
-def _interpolate(tree: Tree, stored: dict[str, Any]) -> Tree:
-    """Resolve `${...}`, which may name any setting. In a `stored` value it is text."""
-    pending = [key for key, value in leaves(tree) if "${" in str(value) and value != stored.get(key)]
-    if not pending:
-        return tree
-    whole = to_dict(Config())
-    for key, value in leaves(tree):
-        put(whole, key, value if key in pending or "${" not in str(value) else "???")
-    try:
-        node = OmegaConf.create(whole)
-        for key in pending:
-            value = OmegaConf.select(node, key)
-            put(tree, key, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
-    except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0]
-        raise Refusal(
-            f"{error.full_key or pending[0]}: {cause}. Mend the `${{...}}`, or write `\\${{` for the text."
-        ) from None
-    return tree

@@ -12,10 +12,10 @@ from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import MISSING, OmegaConf
 
 from launcher.config.files import from_dict
+from launcher.config.interpolation import check_syntax
 from launcher.config.keys import type_of
 from launcher.config.library import GROUPS, RECIPE, find_option, list_options
 from launcher.config.tree import Tree, leaves, put
@@ -71,6 +71,9 @@ def read_option(group: str, name: str, config_dirs: Sequence[Path]) -> Tree:
         defaults += [{f"override /{key}": _encode(find_option(key, choices[key], config_dirs))} for key in choices]
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from None
+    budget = values["train"] if isinstance(values.get("train"), dict) else {}
+    if budget.get("steps") or budget.get("tokens"):  # it replaces the budget of a file that this one builds on
+        values["train"] = {"steps": None, "tokens": None} | budget
     if group == "hardware" and "name" not in content:
         put(values, "hardware.name", name)
     return {"defaults": defaults, group: values if group == RECIPE else values.get(group, {})}
@@ -98,13 +101,10 @@ def _check(values: Tree) -> None:
         type_of(key)
         if key == RECIPE:
             raise Refusal(f"recipe: to build on another recipe, write `defaults: [{value}]`.")
-        if "${" not in str(value):
+        if "${" not in str(value) and value != MISSING:
             put(plain, key, value)
     from_dict(plain)
-    try:
-        OmegaConf.create(values)
-    except OmegaConfBaseException as error:
-        raise Refusal(f"{error.full_key}: a broken `${{...}}`. Mend it, or write `\\${{` for the text.") from None
+    check_syntax(values)
 
 
 def _encode(name: str) -> str:

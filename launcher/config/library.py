@@ -43,10 +43,12 @@ def find_option(group: str, name: str, config_dirs: Sequence[Path]) -> str:
             return known
     if not names:
         raise Refusal(f"{group}={name}: {group} is a section with no profiles. Set its keys, as {group}.KEY=VALUE.")
+    folder = "recipes" if group == RECIPE else group
     if group == "model" and "/" in name:
         remedy = f"For a hub model or a folder, use model.source={name}."
-    elif "/" in name:
-        remedy = f"Put your own file in DIR/{'recipes' if group == RECIPE else group}/ and add --config-dir DIR."
+    elif "," in name:
+        remedy = "Choose one, or sweep over several with `halfstep train -m`."
     else:
-        remedy = f"Did you mean {nearest(name[:200].lower(), names)[0]}?"
+        guess = nearest(name[:200].lower(), names)[0]
+        remedy = f"Did you mean {guess}? Your own go in DIR/{folder}/, with --config-dir DIR."
     raise Refusal(f"{group}={name}: not one of {', '.join(sorted(names))}. {remedy}")

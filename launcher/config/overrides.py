@@ -15,12 +15,14 @@ from hydra.errors import HydraException
 
 from launcher.config.keys import kinds, type_of
 from launcher.config.library import GROUPS, RECIPE, list_options
+from launcher.config.yaml_text import MAX_DEPTH
 from launcher.errors import Refusal
 
 MAX_SWEEP_RUNS = 1000
 MAX_VALUE_CHARS = 8192
 
 _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)")
+_ESCAPE = re.compile(r"\\([][(){}:=, ])")
 _QUOTED = re.compile(r"""'(\\.|[^'\\])*'|"(\\.|[^"\\])*\"""")
 
 
@@ -50,6 +52,10 @@ def parse_override(text: str) -> Override:
     if str in allowed or (key in GROUPS and not value.startswith("{")):
         return Override(key, _unquote(key, value))
     if tuple in allowed and value.lower() != "auto":
+        if value.count("[") != value.count("]"):
+            raise Refusal(
+                f"{text}: a bracket is not closed. Write the list as [a,b], in shell quotes if it has spaces."
+            )
         inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
         return Override(key, [_unquote(key, item) for item in _split(inner)] if inner.strip() else [])
     parsed = _parse(key, value)
@@ -94,22 +100,24 @@ def _swept(key: str, value: str, config_dirs: Sequence[Path]) -> list[str]:
 def _split(text: str) -> list[str]:
     """Cut at the commas that stand outside brackets and quotes."""
     items, depth = [""], 0
-    for token in re.finditer(rf"{_QUOTED.pattern}|\\,|.", text, re.DOTALL):
+    for token in re.finditer(rf"{_QUOTED.pattern}|{_ESCAPE.pattern}|.", text, re.DOTALL):
         depth += (token[0] in "([{") - (token[0] in ")]}")
         if token[0] == "," and depth == 0:
             items.append("")
         else:
-            items[-1] += "," if token[0] == "\\," else token[0]
+            items[-1] += token[0]
     return [item.strip() for item in items]
 
 
 def _unquote(key: str, text: str) -> str:
-    return str(_parse(key, text).value()) if _QUOTED.fullmatch(text) else text
+    return str(_parse(key, text).value()) if _QUOTED.fullmatch(text) else _ESCAPE.sub(r"\1", text)
 
 
 def _parse(key: str, value: str) -> HydraOverride:
+    if max(itertools.accumulate((char in "([{") - (char in ")]}") for char in value), default=0) > MAX_DEPTH:
+        raise Refusal(f"{key}: the value nests deeper than {MAX_DEPTH} levels, which is the limit. Flatten it.")
     try:
         return OverridesParser.create().parse_override(f"key={value}")
-    except (HydraException, RecursionError) as error:
+    except HydraException as error:
         cause = str(error).splitlines()[0]
         raise Refusal(f"{key}={value[:200]}: Hydra cannot read the value ({cause}). Mend it, or quote text.") from None

@@ -24,8 +24,10 @@ def with_absolute_paths(config: Config, base: Config) -> Config:
 
 
 def _absolute(path: str) -> str:
-    # Not resolve(): a cluster's nodes may share a link's name and not its target. Path.expanduser fails on `~draft`.
-    return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
+    parts = Path(os.path.expanduser(path)).absolute().parts  # noqa: PTH111 (Path.expanduser fails on `~draft`)
+    # Links are followed only as far as `..` needs: a cluster's nodes may share a link's name and not its target.
+    cut = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=1)
+    return str(Path(os.path.realpath(Path(*parts[:cut])), *parts[cut:]))
 
 
 def _absolute_if_local(name: str) -> str:
@@ -33,9 +35,12 @@ def _absolute_if_local(name: str) -> str:
 
 
 def _absolute_glob(pattern: str) -> str:
-    if pattern.startswith("~") or os.path.exists(pattern):  # noqa: PTH110
-        return _absolute(pattern)
-    return str(Path(glob.escape(str(Path.cwd())), pattern))
+    absolute = _absolute(pattern)
+    if pattern.startswith("/") or glob.escape(pattern) == pattern or os.path.exists(absolute):  # noqa: PTH110
+        return absolute
+    # The working folder's own name is no pattern.
+    shared = os.path.commonpath([absolute, Path.cwd()])
+    return glob.escape(shared) + absolute.removeprefix(shared)
 
 
 def _absolute_checkpoint(name: str) -> str:

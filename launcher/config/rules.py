@@ -9,7 +9,7 @@ from launcher.errors import Refusal
 
 
 def check_rules(config: Config, layers: Sequence[set[str]]) -> None:
-    """`layers` are the keys set by the files, then by the command line."""
+    """`layers` hold the keys that each level of precedence set, the lowest first."""
     model, optimizer = config.model, config.optimizer
     if (model.source is None) == (model.architecture is None):
         raise Refusal("model.source and model.architecture: exactly one must be set. A source brings its architecture.")
@@ -58,8 +58,6 @@ def _idle_settings(config: Config) -> Iterator[tuple[str, str, str]]:
         yield "optimizer.decay_share", "optimizer.schedule", f"under the {schedule} schedule, only under wsd"
     if schedule == "constant":
         yield "optimizer.final_lr_share", "optimizer.schedule", "under the constant schedule"
-    if config.data.path is None:
-        yield "data.text_field", "data.path", "with the built-in text"
     if config.data.validation_share == 0:
         for name in ("validate_every", "validation_sequences"):
             yield f"train.{name}", "data.validation_share", "when nothing is held out"

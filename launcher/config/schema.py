@@ -44,9 +44,9 @@ class LossScaleConfig:
     window: Count = 1000
     """Clean steps after which the scale doubles."""
     hysteresis: Count = 1
-    """Overflows it takes to halve the scale."""
+    """Overflows it takes before the scale starts to fall."""
     min: Count = 1
-    """The lowest scale. An overflow there ends the run."""
+    """The lowest scale. Ten skipped steps in a hundred there end the run."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class ClusterConfig:
     gpus_per_node: Count | Auto = "auto"
     """Workers on each machine; processes on `hardware=cpu`. `auto` is every GPU, or one process."""
     timeout_s: Count = 600
-    """A rank that waits this long for the others ends the job."""
+    """A rank that makes no progress for this long ends the job. Disk work gets more time, by its size."""
     max_restarts: CountOrZero = 0
     """How often a job that crashed or hung starts again from its last checkpoint."""
 
@@ -99,7 +99,7 @@ class DataConfig:
     """The corpus and how it is cut."""
 
     path: Text | None = None
-    """A text or JSON Lines file, a folder of them, or a glob. Unset: text that ships with Python."""
+    """A text or JSON Lines file, a folder of them, a glob, or a token file. Unset: text that ships with Python."""
     tokenizer: Text = "auto"
     """`bytes`, or a tokenizer's hub name or folder. `auto` is the model's own if it has one, else `bytes`."""
     seq_len: Count = 128

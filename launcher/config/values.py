@@ -73,6 +73,8 @@ def _refusal(key: str, value: Any) -> Refusal:
     message = f"{key}={shown}: the value must be {describe(hint)}."
     if str in kinds(hint) and isinstance(value, bool | float):
         return Refusal(f"{message} Quote it.")
+    if str in kinds(hint) and value == "":
+        return Refusal(f"{key}: the value must be text that is not empty. Give one, or leave {key} out.")
     if choices(hint) and not kinds(hint) & {int, float, bool, tuple}:
         words = [str(choice) for choice in choices(hint)]
         numbers = [word for word in words if word.isdigit()]

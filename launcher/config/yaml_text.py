@@ -25,8 +25,11 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return node.value
+
     def construct_int(self, node: yaml.ScalarNode) -> int | str:
-        return self.construct_yaml_int(node) if re.fullmatch(r"[-+]?(0|[1-9][\d_]{0,30})", node.value) else node.value
+        return self.construct_yaml_int(node) if re.fullmatch(r"[-+]?(0|[1-9][\d_]{0,99})", node.value) else node.value
 
     def construct_float(self, node: yaml.ScalarNode) -> float | str:
         return node.value if ":" in node.value else self.construct_yaml_float(node)
@@ -34,7 +37,7 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_float)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -45,7 +48,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         if len(content) > MAX_BYTES:
             raise Refusal(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config file. Shorten it.")
         _check_extent(content, path)
-        values = yaml.load(content, _Loader)
+        values = _load(content)
     except OSError as error:
         raise Refusal(f"{path} cannot be read ({error.strerror}). Check its name and permissions.") from None
     except yaml.MarkedYAMLError as error:
@@ -56,6 +59,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise Refusal(f"{path} holds no `key: value` lines. Write it as such, with a space after each colon.")
     return values or {}
+
+
+def _load(content: bytes) -> Any:
+    try:
+        return yaml.load(content, _Loader)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:  # PyYAML's answers to such as `!!float x`
+        raise yaml.MarkedYAMLError(problem=f"a value does not fit its `!!` tag ({error})") from None
 
 
 def _check_extent(content: bytes, path: Path) -> None:

@@ -14,7 +14,7 @@ from platformdirs import user_cache_path
 from launcher.config.schema import DataConfig
 from launcher.data.encode import write_documents
 from launcher.data.progress import tokenising_progress
-from launcher.data.sources import builtin_documents, find_files, read_documents
+from launcher.data.sources import builtin_documents, find_files, is_json_lines, read_documents
 from launcher.data.tokenfile import FORMAT_VERSION, TokenWriter, open_token_file, read_sidecar, write_token_file
 from launcher.data.tokenizer import Tokenizer
 from launcher.errors import Refusal
@@ -24,12 +24,17 @@ _READING_VERSION = 1  # raise it whenever the same sources would give other toke
 
 def cached_tokens(data: DataConfig, tokenizer: Tokenizer) -> str:
     """The prefix of the token file for `data`, which is made now if the cache lacks it."""
-    folder = (Path(data.cache_dir).expanduser() if data.cache_dir else user_cache_path("halfstep")).resolve()
-    if data.path is None:
+    folder = (Path(data.cache_dir) if data.cache_dir else user_cache_path("halfstep")).resolve()
+    files = find_files(data.path, folder) if data.path else []
+    if data.text_field != DataConfig.text_field and not any(map(is_json_lines, files)):
+        raise Refusal(
+            f"data.text_field does nothing, since {data.path or 'the built-in text'} is read as plain text. "
+            "Remove it, or give JSON Lines files the ending .jsonl."
+        )
+    if not files:
         texts = builtin_documents()
         return _ensure(folder, texts, tokenizer, lambda out: write_documents(([t] for t in texts), tokenizer, out))
 
-    files = find_files(data.path, folder)
     stamps = [_stamp(file) for file in files]
 
     def write(writer: TokenWriter) -> None:

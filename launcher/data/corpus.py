@@ -37,8 +37,6 @@ class Corpus:
 
 def prepare_corpus(data: DataConfig, vocab_size: int) -> Corpus:
     """Tokenise `data.path` if need be, and check it against a model with `vocab_size` ids."""
-    if data.path is not None and not data.path.strip():
-        raise Refusal("data.path is empty. Name a file, folder or glob, or leave it unset for the built-in text.")
     tokenizer = load_tokenizer(data.tokenizer)
     if tokenizer.vocab_size > vocab_size:
         raise Refusal(

@@ -31,7 +31,7 @@ def builtin_documents() -> list[str]:
 
 def find_files(path: str, cache: Path) -> list[Path]:
     """The files that a file name, folder or glob stands for, in a stable order. Our own `cache` is not data."""
-    named = Path(path).expanduser()
+    named = Path(path)
     try:
         # Path.glob takes no absolute pattern, and matches hidden files.
         matches = [named] if named.exists() else map(Path, glob.glob(str(named), recursive=True))  # noqa: PTH207
@@ -45,9 +45,13 @@ def find_files(path: str, cache: Path) -> list[Path]:
     return files
 
 
+def is_json_lines(file: Path) -> bool:
+    return file.suffix.lower() in _JSON_LINES
+
+
 def read_documents(file: Path, text_field: str, on_bytes: Callable[[int], None]) -> Iterator[Document]:
     """The documents of one file. `on_bytes` hears how much more of it has been read."""
-    if file.suffix.lower() not in _JSON_LINES:
+    if not is_json_lines(file):
         yield (text for _, text in _read(file, lambda stream: stream.read(BLOCK_CHARS), on_bytes))
         return
     for number, line in _read(file, lambda stream: stream.readline(), on_bytes):

@@ -134,7 +134,7 @@ def write_token_file(prefix: str, tokenizer: Tokenizer) -> Iterator[TokenWriter]
 
 def token_file_prefix(path: str) -> str | None:
     """The absolute prefix if `path` names a token file by its .bin, its .idx or its prefix."""
-    named = Path(path).expanduser().absolute()
+    named = Path(path).absolute()
     if named.is_file():
         return str(named.with_suffix("")) if named.suffix in (".bin", ".idx") else None
     if not named.exists() and any(Path(f"{named}{suffix}").is_file() for suffix in (".bin", ".idx")):

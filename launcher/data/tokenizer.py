@@ -153,7 +153,7 @@ def resolve_tokenizer(name: str, model_source: str | None, revision: str | None)
         return name
     if model_source is None:
         return BYTES
-    source = Path(model_source).expanduser()
+    source = Path(model_source)
     if source.exists():
         return str(source.absolute()) if _folder_has_vocabulary(source) else BYTES
     if not _hub_has_vocabulary(model_source, revision, key="model.source"):
@@ -165,7 +165,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     """Load `bytes`, a folder, or a hub name with an optional `@REVISION`."""
     if name == BYTES:
         return ByteTokenizer()
-    path = Path(name).expanduser()
+    path = Path(name)
     if path.exists():
         name = source = str(path.absolute())
         revision = None
