@@ -69,8 +69,8 @@ def status_text(status: "Status") -> str:
             _figure("planned {:,.0f} tokens/s", status.predicted_tokens_per_s),
         ),
         "memory": _join(
-            _figure("peak {:,.2f} GiB a rank", _gib(status.peak_memory_bytes)),
-            _figure("planned {:,.2f} GiB", _gib(status.predicted_memory_bytes)),
+            _figure("peak {} a rank", _size(status.peak_memory_bytes)),
+            _figure("planned {}", _size(status.predicted_memory_bytes)),
         ),
         "ETA": None if status.eta_s is None else str(timedelta(seconds=round(status.eta_s))),
         "checkpoints": ", ".join(earlier + steps[-CHECKPOINTS_SHOWN:]) or "none",
@@ -79,7 +79,7 @@ def status_text(status: "Status") -> str:
     return table([(name, text) for name, text in rows.items() if text])
 
 
-def _figure(form: str, value: float | None) -> str:
+def _figure(form: str, value: float | str | None) -> str:
     return "" if value is None else form.format(value)
 
 
@@ -87,5 +87,7 @@ def _join(*parts: str) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _gib(count: int | None) -> float | None:
-    return None if count is None else count / 2**30
+def _size(count: int | None) -> str | None:
+    from launcher.plan.memory import format_bytes
+
+    return None if count is None else format_bytes(count)

@@ -5,7 +5,7 @@ from launcher.cli.output import print_status, say
 
 
 def stop(run: Run, as_json: AsJson = False) -> None:
-    """Have a run save at its next step boundary and stop, and wait until it has."""
+    """Save at the next step boundary and stop. Waits until the run has."""
     from launcher.launch.status import read_status
     from launcher.launch.stop import stop_run
     from launcher.run_folder import RunFolder

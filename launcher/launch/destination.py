@@ -70,7 +70,8 @@ def claim(folder: RunFolder, key: str = "run.dir") -> Iterator[ExitStack]:
     Gives the folder's lock, which is let go on the way out unless the caller takes it over with `pop_all`.
     """
     check_vacant(folder, key)
-    existed = folder.path.exists()
+    ours = [folder.path, *folder.own_paths(), folder.logs_path, folder.lock_path]
+    made = [path for path in ours if not path.exists()]
     with ExitStack() as lock:
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -78,7 +79,6 @@ def claim(folder: RunFolder, key: str = "run.dir") -> Iterator[ExitStack]:
             raise _unwritable(folder.path, error, key) from error
         lock.enter_context(folder.lock())
         check_vacant(folder, key)  # again, now that no other launch can get in
-        made = [path for path in folder.own_paths() if not path.exists()] if existed else [folder.path]
         try:
             folder.create()
             yield lock

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
+from launcher.config.files import from_dict, to_dict
 from launcher.data.tokenizer import load_tokenizer
 from launcher.launch.job import Job
 from launcher.render.accelerate import accelerate_config
@@ -26,8 +27,10 @@ def write_job(folder: RunFolder, job: Job) -> None:
     """Over a run that is being resumed, this keeps its W&B id and its date."""
     asked = job.request.asked
     asked = replace(asked, data=replace(asked.data, allow_change=False))  # it allows one change, not all later ones
+    # Checked as the workers will check it, since the folder's path has not been through the schema.
+    config = from_dict(to_dict(replace(job.config, run=replace(job.config.run, dir=str(folder.path)))))
     _write_model(folder, job)
-    folder.write_config(replace(job.config, run=replace(job.config.run, dir=str(folder.path))))
+    folder.write_config(config)
     folder.write_json(folder.plan_path, plan_json(job.plan))
     folder.write_json(folder.deepspeed_path, deepspeed_config(job.plan))
     folder.write_yaml(folder.accelerate_path, accelerate_config(job.plan, folder.deepspeed_path))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+import psutil
 import torch
 
 from launcher.config.compose import hardware_profiles
@@ -75,15 +76,14 @@ def check_machine(config: Config, gpus: Sequence[Gpu]) -> None:
 
 
 def _profile_of(gpu: Gpu, profiles: Iterable[HardwareConfig]) -> HardwareConfig:
-    matching = [profile for profile in profiles if profile.match and re.search(profile.match, gpu.name)]
-    if matching:
-        # One name covers cards of several sizes, and a MIG slice keeps its card's name.
+    """With the memory that is really here: one name covers cards of several sizes, and MIG slices of them."""
+    if matching := [profile for profile in profiles if profile.match and re.search(profile.match, gpu.name)]:
         profile = min(matching, key=lambda profile: abs(profile.memory_gib - gpu.memory_gib))
-        return replace(profile, memory_gib=round(gpu.memory_gib, 2))
-    log.warning(f"No hardware profile matches {gpu.name}, so there is no speed estimate or MFU.")
-    return HardwareConfig(
-        name=gpu.name, device="cuda", memory_gib=round(gpu.memory_gib, 2), tflops=dict.fromkeys(gpu.formats, 0.0)
-    )
+    else:
+        log.warning(f"No hardware profile matches {gpu.name}, so there is no speed estimate or MFU.")
+        profile = HardwareConfig(name=gpu.name, device="cuda", tflops=dict.fromkeys(gpu.formats, 0.0))
+    host_gib = psutil.virtual_memory().total / 2**30
+    return replace(profile, memory_gib=round(gpu.memory_gib, 2), host_memory_gib=round(host_gib))
 
 
 def _fields_set(hardware: HardwareConfig) -> list[str]:

@@ -11,7 +11,6 @@ from launcher.config.overrides import parse_override
 from launcher.config.schema import Config, InitConfig, RunConfig
 from launcher.config.tree import leaves
 from launcher.errors import Refusal
-from launcher.plan.batch import count_steps
 from launcher.run_folder import RunFolder
 
 _FIXED_ON_RESUME = {
@@ -55,10 +54,10 @@ def new_request(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Reques
         base = replace(parent.read_overrides()[1], run=RunConfig(), init=InitConfig())
         asked = compose(overrides, config_dirs, base=base)
     asked = replace(asked, init=replace(asked.init, checkpoint=f"{parent.path}@{checkpoint.step}"))
-    if asked.init.load == "all" and count_steps(asked) <= checkpoint.step:
+    if asked.init.load == "all" and has_spent_budget(checkpoint, asked):
         raise Refusal(
-            f"init.checkpoint is at step {checkpoint.step:,}, and the budget is {count_steps(asked):,} steps, so "
-            "nothing would be trained. Raise train.steps, or start again from step 0 with init.load=weights."
+            f"init.checkpoint: step {checkpoint.step:,} has spent the budget, so nothing would be trained. "
+            "Raise train.steps or train.tokens, or start from step 0 with init.load=weights."
         )
     return Request(tuple(overrides), tuple(config_dirs), asked, parent, checkpoint, asked.init.load == "all")
 
@@ -85,6 +84,12 @@ def resume_request(
     if asked.init.checkpoint:
         return replace(request, checkpoint=find_checkpoint(asked.init.checkpoint), keeps_place=asked.init.load == "all")
     return request
+
+
+def has_spent_budget(checkpoint: Checkpoint, config: Config) -> bool:
+    if config.train.steps is not None:
+        return checkpoint.step >= config.train.steps
+    return checkpoint.manifest.training["tokens"] >= config.train.tokens  # the batch may have changed on the way
 
 
 def changed_settings(before: Config, after: Config) -> dict[str, tuple[object, object]]:

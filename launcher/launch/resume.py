@@ -7,31 +7,31 @@ from launcher.errors import Refusal
 from launcher.launch.files import package_versions, write_job
 from launcher.launch.interrupts import catch_interrupts
 from launcher.launch.job import Job
-from launcher.launch.request import Request, changed_settings
+from launcher.launch.request import Request, changed_settings, has_spent_budget
 from launcher.launch.start import Outcome, run_workers
 from launcher.launch.status import last_change
-from launcher.plan.batch import count_steps
 from launcher.run_folder import RunFolder
 
 
 def settle_finished(request: Request, folder: RunFolder) -> bool:
     """Whether there is nothing left to train. Overrides that would then do nothing are refused."""
-    steps, checkpoint = count_steps(request.asked), request.checkpoint
-    last = last_change(folder)
+    checkpoint, asked, last = request.checkpoint, request.asked, last_change(folder.read_events())
+    changes = changed_settings(folder.read_overrides()[1], asked)
     if checkpoint and checkpoint.run_dir == folder.path:
-        # Verified only where it decides the matter: with a damaged last checkpoint, there are steps to redo.
-        reached = checkpoint.step if checkpoint.step < steps else find_checkpoint(str(folder.path)).step
-        if reached < steps:
+        if not has_spent_budget(checkpoint, asked):
             return False
-    elif last["kind"] == "finish":
-        reached = last["step"]
-        if reached < steps:
-            raise Refusal(f"{folder.path} finished without a checkpoint, so it cannot go on. Train a new run.")
-    else:
+        # Read through only here, where it decides the matter: with a damaged last checkpoint there are steps to redo.
+        newest = find_checkpoint(str(folder.path))
+        if not has_spent_budget(newest, asked):
+            return False
+        reached = newest.step
+    elif last["kind"] != "finish":
         return False
-    if changes := changed_settings(folder.read_overrides()[1], request.asked):
+    elif changes:
+        raise Refusal(f"{folder.path} has finished and has no checkpoint, so it cannot go on. Train a new run.")
+    if changes:
         raise Refusal(
-            f"{', '.join(changes)}: the run is at step {reached:,} of {steps:,}, so nothing would be trained. "
+            f"{', '.join(changes)}: the run has spent its budget at step {reached:,}, so nothing would be trained. "
             f"Set train.steps above {reached:,}, or go back with `halfstep resume RUN@STEP`."
         )
     if last["kind"] != "finish":  # it was killed just after its last save

@@ -46,7 +46,8 @@ class Status:
 def read_status(folder: RunFolder) -> Status:
     folder.require_run()
     running = folder.in_use()  # first: a run that ends after this has logged how before the events are read
-    last = last_change(folder)
+    events = folder.read_events()
+    last = last_change(events)
     state: State = "running" if running else _AT_REST.get(last["kind"], "failed")
     plan, attempt = folder.read_plan(), folder.attempt()
     rows = read_recent_metrics(folder.metrics_path, RECENT_STEPS)
@@ -54,11 +55,12 @@ def read_status(folder: RunFolder) -> Status:
     # Between a start and its first step, the last row is an earlier attempt's, and may lie past the checkpoint.
     stepped = row.get("attempt") == attempt and last["kind"] == "start"
     step = row["step"] if stepped else last.get("step", row.get("step", 0))
+    steps = _budget_steps(events, plan)
     return Status(
         run_dir=str(folder.path),
         state=state,
         step=step,
-        steps=plan["steps"],
+        steps=steps,
         job_id=None,
         attempt=attempt,
         error=last.get("error", "It was killed, or its machine went down.") if state == "failed" else None,
@@ -67,19 +69,25 @@ def read_status(folder: RunFolder) -> Status:
         loss_scale=row.get("loss_scale"),
         tokens=row.get("tokens"),
         tokens_per_s=_median(rows, "tokens_per_s"),
-        predicted_tokens_per_s=(plan.get("estimate") or {}).get("tokens_per_s"),
+        predicted_tokens_per_s=(plan["estimate"] or {}).get("tokens_per_s"),
         mfu=_median(rows, "mfu"),
         peak_memory_bytes=max((row["peak_memory_bytes"] for row in rows), default=None),
-        predicted_memory_bytes=plan.get("memory", {}).get("total"),
-        eta_s=_eta_s(rows, plan["steps"] - step) if state == "running" else None,
+        predicted_memory_bytes=plan["memory"]["total"],
+        eta_s=_eta_s(rows, steps - step) if state == "running" else None,
         checkpoints=[checkpoint.step for checkpoint in list_checkpoints(folder.checkpoints_path)],
     )
 
 
-def last_change(folder: RunFolder) -> dict[str, Any]:
+def last_change(events: list[dict[str, Any]]) -> dict[str, Any]:
     """The last event that started or ended training."""
-    changes = [event for event in folder.read_events() if event["kind"] in (*_AT_REST, *_UNDER_WAY)]
+    changes = [event for event in events if event["kind"] in (*_AT_REST, *_UNDER_WAY)]
     return changes[-1] if changes else {"kind": "launch", "time": 0}
+
+
+def _budget_steps(events: list[dict[str, Any]], plan: dict[str, Any]) -> int:
+    """The workers know best: a budget in tokens may have been partly spent at another batch size."""
+    begun = [event for event in events if event["kind"] in ("launch", "start")]
+    return (begun[-1] if begun else {}).get("steps", plan["steps"])
 
 
 def _median(rows: list[dict[str, Any]], key: str) -> float | None:

@@ -14,7 +14,7 @@ import psutil
 
 from launcher.config.schema import Config
 from launcher.track.metrics import StepMetrics
-from launcher.track.wandb_mode import resolve_mode
+from launcher.track.wandb_mode import has_key, resolve_mode
 
 CLOSE_TIMEOUT_S = 30.0
 
@@ -26,6 +26,9 @@ class WandbSink:
         self._config = config
         self._run_dir = run_dir
         self._mode = resolve_mode(config.wandb)
+        if self._mode == "online" and not has_key():
+            _say("warning: wandb.mode=online, but there is no API key, so W&B logs offline.")
+            self._mode = "offline"
         self._rows: queue.SimpleQueue[StepMetrics | None] = queue.SimpleQueue()
         self._active = self._mode != "disabled"
         self._thread = threading.Thread(target=self._serve, args=(run_id, plan), name="wandb", daemon=True)

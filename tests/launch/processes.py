@@ -1,0 +1,44 @@
+"""Starting processes for a test, putting faults into their workers, and waiting on them."""
+
+import os
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+def wait_until(condition, process=None, timeout_s=180):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert process is None or process.poll() is None, "it ended early"
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+@contextmanager
+def started(command, **options):
+    """In a session of its own, as a shell would start it, and killed if the test ends first."""
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def in_workers(folder, code):
+    """A PYTHONPATH under which each worker runs `code` before anything else, with `rank` and `run` set."""
+    folder.mkdir(exist_ok=True)
+    (folder / "fault.py").write_text(code)
+    (folder / "sitecustomize.py").write_text(
+        "import os, runpy, sys\n"
+        "if sys.orig_argv[-2] == 'launcher.train' and 'launcher.launch.tether' not in sys.orig_argv:\n"
+        f"    runpy.run_path({str(folder / 'fault.py')!r}, {{'rank': int(os.environ['RANK']), 'run': sys.orig_argv[-1]}})\n"
+    )
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

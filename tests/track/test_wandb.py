@@ -1,0 +1,87 @@
+import math
+import os
+import signal
+import threading
+
+import psutil
+import pytest
+import wandb
+
+from launcher.config.schema import Config, WandbConfig
+from launcher.track import wandb as tracking
+from launcher.track.wandb import WandbSink
+from tests.track.wandb_files import read_wandb
+
+
+@pytest.fixture(autouse=True)
+def no_account(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+
+
+def open_sink(folder, mode="offline"):
+    return WandbSink(Config(wandb=WandbConfig(mode=mode, tags=("a",))), folder, "abc123", {"zero": 2})
+
+
+def test_attempts_share_one_run_and_keep_repeated_steps(tmp_path, row, capsys):
+    for attempt, steps in ((1, (1, 2, 3)), (2, (2, 3))):
+        sink = open_sink(tmp_path)
+        for step in steps:
+            sink.log(row(step, attempt=attempt, grad_norm=math.nan))
+        sink.close()
+    first, second = read_wandb(tmp_path)
+    assert first["run"]["run_id"] == second["run"]["run_id"] == "abc123"
+    assert first["run"]["config"]["update"]["plan"] == {"zero": 2}
+    assert first["run"]["tags"] == ["a"]
+    assert [(found["step"], found["loss"]) for found in second["rows"]] == [(2, 5 / 2), (3, 5 / 3)]
+    assert any(metric.get("step_metric") == "step" for metric in second["metrics"])
+    assert f"wandb sync {tmp_path}/wandb/offline-run-" in capsys.readouterr().err
+
+
+def test_online_without_a_key_logs_offline_and_says_so(tmp_path, row, capsys):
+    sink = open_sink(tmp_path, "online")
+    sink.log(row(1))
+    sink.close()
+    assert "no API key" in capsys.readouterr().err
+    assert len(list(tmp_path.glob("wandb/offline-run-*/*.wandb"))) == 1
+
+
+def test_disabled_writes_nothing(tmp_path, row):
+    sink = open_sink(tmp_path, "disabled")
+    sink.log(row(1))
+    sink.close()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_failing_client_gives_one_warning(tmp_path, row, capsys, monkeypatch):
+    def fail(**_):
+        raise wandb.errors.CommError("no route")
+
+    monkeypatch.setattr(wandb, "init", fail)
+    sink = open_sink(tmp_path)
+    for step in range(1, 4):
+        sink.log(row(step))
+    sink.close()
+    assert capsys.readouterr().err.count("W&B failed (CommError: no route)") == 1
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_dead_or_frozen_service_holds_nothing_up(tmp_path, row, capsys, monkeypatch, blow):
+    started = threading.Event()
+    real_say = tracking._say
+    monkeypatch.setattr(tracking, "_say", lambda text: (real_say(text), started.set()))
+    monkeypatch.setattr(tracking, "CLOSE_TIMEOUT_S", 1.0)
+    others = set(psutil.Process().children())
+    sink = open_sink(tmp_path)
+    assert started.wait(60)
+    (service,) = [child for child in set(psutil.Process().children()) - others if child.name() == "wandb-core"]
+    os.kill(service.pid, blow)
+    for step in range(1, 2000):
+        sink.log(row(step))
+    sink.close()
+    assert capsys.readouterr().err.count("W&B failed") == 1
+    sink._thread.join(60)  # so that the next test finds wandb torn down
+    assert not service.is_running() or service.status() == psutil.STATUS_ZOMBIE
