@@ -7,7 +7,10 @@ from transformers import AttentionInterface, PreTrainedModel
 
 _NAME = "halfstep_causal"
 _BEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-CAUSAL_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "opt")
+CAUSAL_FAMILIES = (
+    *("cohere", "gemma", "gpt2", "gpt_bigcode", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo", "olmo2"),
+    *("olmoe", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "stablelm", "starcoder2"),
+)
 """Architectures whose mask is the causal one and nothing more, unless they have a sliding window."""
 
 
@@ -19,7 +22,7 @@ def use_causal_attention(model: PreTrainedModel, seq_len: int) -> bool:
     """
     config = model.config
     window = getattr(config, "sliding_window", None) or seq_len
-    if config.model_type not in CAUSAL_FAMILIES or window < seq_len or not getattr(config, "is_causal", True):
+    if config.model_type not in CAUSAL_FAMILIES or window < seq_len:
         return False
     AttentionInterface.register(_NAME, _causal_attention)
     model.set_attn_implementation(_NAME)

@@ -1,19 +1,21 @@
-"""Builds a transformers model. Its weights come later, from `initial_weights` or a checkpoint."""
+"""Builds a transformers model. Its weights come later, from `random_weights`, files or a checkpoint."""
 
 from copy import deepcopy
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from launcher.errors import Refusal
+
+# transformers lists them as causal, but as called here each token sees those after it.
+_NEVER_CAUSAL = ("cpmant", "xlm", "xlnet")
 
 
 def build_model(config: PreTrainedConfig, attention: str, dtype: torch.dtype) -> PreTrainedModel:
     """A model whose parameters hold no meaningful values yet. `attention` is `auto`, `sdpa` or `eager`."""
     config = deepcopy(config)
-    config.use_cache = False
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         if attention == "sdpa":
             raise Refusal(
@@ -40,4 +42,22 @@ def build_skeleton(config: PreTrainedConfig, attention: str = "auto") -> PreTrai
             f"model: transformers cannot build this {config.model_type}. Correct its config: {error}"
         ) from error
     model.tie_weights()  # the context above copies a parameter each time it is assigned
+    _check_causal(model.config)
     return model
+
+
+def _check_causal(config: PreTrainedConfig) -> None:
+    """A model that can read its labels reaches a fine loss and learns nothing."""
+    text = config.get_text_config()
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation"
+    if config.model_type in _NEVER_CAUSAL:
+        remedy = "Choose another architecture."
+    elif is_encoder and getattr(text, "is_decoder", None) is False:
+        remedy = "Set model.config.is_decoder=true."
+    elif getattr(text, "is_causal", None) is False:
+        remedy = "Set model.config.is_causal=true."
+    elif getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        remedy = "Turn model.config.use_bidirectional_attention off."
+    else:
+        return
+    raise Refusal(f"model: in this {config.model_type} each token sees the tokens that it must predict. {remedy}")

@@ -23,7 +23,31 @@ def fused_head_loss(
     """
     hidden = hidden.flatten(0, -2).to(weight.dtype)
     with tf32_off() if fp32_logits else nullcontext():
-        return _HeadLoss.apply(hidden, weight, labels.flatten(), grad_scale, fp32_logits, torch.is_grad_enabled())
+        return _HeadLoss.apply(
+            hidden, weight, labels.flatten(), grad_scale or 1.0, fp32_logits, torch.is_grad_enabled()
+        )
+
+
+def fp32_logits_of(head: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    """FP32 logits at 16-bit speed, for a 16-bit head that cannot be fused with the loss."""
+    logits = _Fp32Logits.apply(hidden.flatten(0, -2).to(head.weight.dtype), head.weight)
+    logits = logits.unflatten(0, hidden.shape[:-1])
+    return logits if head.bias is None else logits + head.bias
+
+
+class _Fp32Logits(torch.autograd.Function):
+    """torch has no derivative for a product whose result is wider than its operands."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return _fp32_product(hidden, weight.t())
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden, weight = ctx.saved_tensors
+        grad = grad.to(weight.dtype)  # it already carries the loss scale
+        return grad @ weight, grad.t() @ hidden
 
 
 class _HeadLoss(torch.autograd.Function):

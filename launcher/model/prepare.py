@@ -10,11 +10,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from launcher.model.attention import use_causal_attention
-from launcher.model.head import IGNORED, fused_head_loss
+from launcher.model.head import IGNORED, fp32_logits_of, fused_head_loss
 from launcher.plan.plan import Plan
-from launcher.precision.casting import DTYPES
+from launcher.precision.casting import DTYPES, HALF
 from launcher.precision.fallback import fp32_modules, keep_in_fp32
 from launcher.precision.roles import find_blocks, find_modules
+from launcher.precision.tf32 import tf32_off
+
+_MOST_GRAPHS = 64
+_BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
 def prepare_model(model: PreTrainedModel, plan: Plan) -> None:
@@ -27,7 +31,30 @@ def prepare_model(model: PreTrainedModel, plan: Plan) -> None:
     sharing = [name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False) if name in stored]
     layers = [*plan.fp32_layers, *sharing]
     keep_in_fp32(model, layers, dtype=DTYPES[plan.precision])
+    for module in model.modules():
+        # Some versions of transformers take the angles as a matrix product, and TF32 would round the positions.
+        if plan.precision == "tf32" and type(module).__name__.endswith("RotaryEmbedding"):
+            module.forward = partial(_without_tf32, module.forward)
 
+    _prepare_blocks(model, plan)
+
+    head = model.get_output_embeddings()
+    fp32_head = head in fp32_modules(model, {layer: find_modules(model, layer) for layer in layers}).values()
+    if plan.fast_path and plan.shape.plain_head_reason is None:
+        # As the head's forward, so that ZeRO-3 gathers its weight.
+        head.forward = partial(_head_loss, head, fp32_head)
+        model.forward = partial(_fused_loss, model)
+        return
+    in_16_bits = DTYPES[plan.precision] in HALF and not stored
+    if plan.fast_path and fp32_head and in_16_bits and type(head) is nn.Linear:
+        head.forward = partial(fp32_logits_of, head)
+    model.forward = partial(_plain_loss, model)
+
+
+def _prepare_blocks(model: PreTrainedModel, plan: Plan) -> None:
+    # Each kind of block has a graph for training and one for each size of validation batch. Past torch's limit of 8,
+    # blocks would run uncompiled.
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MOST_GRAPHS)
     for block in find_blocks(model).values():
         # Only `forward` is compiled, since ZeRO-3's hooks would break the graph apart.
         if plan.fast_path and plan.shape.plain_blocks_reason is None:
@@ -36,14 +63,10 @@ def prepare_model(model: PreTrainedModel, plan: Plan) -> None:
         if plan.recompute:
             block.forward = partial(_recompute, block.forward)
 
-    if plan.fast_path and plan.shape.plain_head_reason is None:
-        head = model.get_output_embeddings()
-        wide = fp32_modules(model, {layer: find_modules(model, layer) for layer in layers})
-        # As the head's forward, so that ZeRO-3 gathers its weight.
-        head.forward = partial(_head_loss, head, head in wide.values())
-        model.forward = partial(_fused_loss, model)
-    else:
-        model.forward = partial(_plain_loss, model)
+
+def _without_tf32(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with tf32_off():
+        return forward(*args, **kwargs)
 
 
 def _recompute(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +87,9 @@ def _fused_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: torch.Tens
 def _plain_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: torch.Tensor, grad_scale: float) -> torch.Tensor:
     output = type(model).forward(model, input_ids=inputs, use_cache=False, return_dict=True)
     loss = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
-    if (balance := output.get("aux_loss")) is not None:  # a mixture of experts' load-balancing term, a mean
-        loss = loss + model.config.get_text_config().router_aux_loss_coef * balance * (labels != IGNORED).sum()
+    # A mixture of experts' load-balancing term, a mean. It is no part of a validation loss.
+    if model.training and (balance := output.get("aux_loss")) is not None:
+        text = model.config.get_text_config()
+        weight = next(getattr(owner, key) for owner in (model, text) for key in _BALANCE_KEYS if hasattr(owner, key))
+        loss = loss + weight * balance * (labels != IGNORED).sum()
     return loss

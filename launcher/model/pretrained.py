@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from launcher.config.schema import ModelConfig
 from launcher.errors import Refusal
 from launcher.model.build import build_skeleton
 from launcher.model.source import is_pretrained, load_config, pin_revision, weight_files
+
+# Constants that older versions of transformers saved: rotary frequencies, positions and causal masks.
+_STALE = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
 
 
 def fetch(model: ModelConfig) -> ModelConfig:
@@ -40,21 +44,33 @@ class PretrainedWeights:
         self.transforms, self.sources, unexpected = self._match()
         found = {id(self.expected[name]) for name, _ in self._convert(lambda read: read().to("meta"))}
         missing = [name for name, tensor in self.expected.items() if id(tensor) not in found]
-        missing = [name for name in missing if isinstance(self.expected[name], torch.nn.Parameter)]
-        # transformers has no public list of the stale tensors that it passes over.
-        stale = [*(skeleton._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
-        for kind, names in (("lacks", missing), ("has no place in the model for", _not_ignored(unexpected, stale))):
+        # transformers has no public lists of the tensors that it passes over.
+        unexpected = _not_ignored(unexpected, [*(skeleton._keys_to_ignore_on_load_unexpected or ()), *_STALE])
+        needed = _not_ignored(missing, [*(skeleton._keys_to_ignore_on_load_missing or ()), *_STALE])
+        missing = [name for name in missing if name in needed or self.expected[name].is_meta]  # a buffer has a value
+        for kind, names in (("lacks", missing), ("has no place in the model for", unexpected)):
             if names:
                 raise Refusal(
                     f"{self.where} {kind} {len(names)} tensors, such as {', '.join(names[:3])}. "
                     "Use the config that these weights were saved with, and leave its shape unchanged."
                 )
+        self._check_ties()
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         yield from self.skeleton.named_buffers()  # those in the files follow, and win
         first_name = {id(parameter): name for name, parameter in self.skeleton.named_parameters()}
         for name, tensor in self._convert(lambda read: read()):
             yield first_name.get(id(self.expected[name]), name), tensor
+
+    def _check_ties(self) -> None:
+        first: dict[int, str] = {}
+        for name, sources in self.sources.items():
+            other = first.setdefault(id(self.expected[name]), name)
+            if other != name and not self.readers[sources[0][0]]().equal(self.readers[self.sources[other][0][0]]()):
+                raise Refusal(
+                    f"{self.where} holds different values for {name} and {other}, which its config ties. "
+                    "Set model.config.tie_word_embeddings=false."
+                )
 
     def _match(self) -> tuple[dict[str, Any], dict[str, list[tuple[str, str]]], list[str]]:
         mapping = get_model_conversion_mapping(self.skeleton)
@@ -107,7 +123,7 @@ def _readers(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
                 return {name: partial(_read_tensor, path, name) for name in file.keys()}  # noqa: SIM118 (no dict)
         tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
         return {name: tensor.detach for name, tensor in tensors.items()}
-    except (SafetensorError, RuntimeError, OSError) as error:
+    except (SafetensorError, UnpicklingError, RuntimeError, OSError) as error:
         raise Refusal(f"model.source: {path} cannot be read ({error}). Copy or download it again.") from error
 
 

@@ -2,12 +2,14 @@
 
 import hashlib
 from collections.abc import Iterator
+from copy import deepcopy
+from functools import cache, partial
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
-from launcher.errors import RunFailure
 from launcher.precision.roles import find_blocks, has_parameters, is_inside
 
 
@@ -22,6 +24,7 @@ def random_weights(skeleton: PreTrainedModel, seed: int, device: torch.device) -
     modules = dict(skeleton.named_modules())
     outside = [n for n, m in modules.items() if has_parameters(m, False) and not any(is_inside(n, b) for b in blocks)]
     names = {name for name, _ in skeleton.named_parameters()}  # a tied weight once
+    constructed = cache(partial(_constructed, skeleton, seed))
     for unit in dict.fromkeys([*outside, *blocks]):
         inner = [name for name in modules if name == unit or (unit in blocks and is_inside(name, unit))]
         placeholders = {
@@ -39,10 +42,21 @@ def random_weights(skeleton: PreTrainedModel, seed: int, device: torch.device) -
             name, value = f"{owner}.{key}".lstrip("."), getattr(modules[owner], key).detach()
             setattr(modules[owner], key, placeholder)
             if name in names:
-                if value.isnan().any():
-                    raise RunFailure(f"transformers does not initialise {name}. Start from pretrained weights instead.")
-                yield name, value
+                yield name, constructed(value.shape)[name].to(device) if value.isnan().any() else value
     yield from skeleton.named_buffers()
+
+
+def _constructed(skeleton: PreTrainedModel, seed: int, shape: torch.Size) -> dict[str, torch.Tensor]:
+    """For the few parameters that get their values from a constructor: a model in which only this shape is real."""
+
+    def drop_others(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        keep = parameter.is_meta or parameter.shape == shape
+        return None if keep else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    torch.manual_seed(derive_seed(seed, *shape))
+    with register_module_parameter_registration_hook(drop_others):
+        model = type(skeleton)(deepcopy(skeleton.config))
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 
 @torch.no_grad()

@@ -1,6 +1,9 @@
 """From `model.source` or `model.architecture` to a transformers config and weight files."""
 
 import json
+import shutil
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +32,7 @@ def load_config(model: ModelConfig) -> PreTrainedConfig:
     stored = _read_config_file(model) if model.source else {"model_type": model.architecture}
     architecture = stored.get("model_type")
     where = f"model.source: the model_type of {model.source}" if model.source else "model.architecture"
-    if architecture not in CONFIG_MAPPING:
+    if not isinstance(architecture, str) or architecture not in CONFIG_MAPPING:
         raise Refusal(
             f"{where} is `{architecture}`, which this transformers does not have. "
             f"Nearest: {nearest(str(architecture), CONFIG_MAPPING.keys())[0]}. A newer transformers may have it."
@@ -57,7 +60,7 @@ def read_saved_config(folder: Path) -> PreTrainedConfig:
 
 def _build(config_class: Any, fields: dict[str, Any], where: str) -> PreTrainedConfig:
     try:
-        return config_class.from_dict(json.loads(json.dumps(fields)))  # a copy: it edits nested values
+        return config_class.from_dict(deepcopy(fields))  # a copy: it edits nested values
     except Exception as error:  # its validators raise many types
         raise Refusal(f"{where}: transformers rejects this config. Correct it: {error}") from error
 
@@ -68,12 +71,17 @@ def _read_config_file(model: ModelConfig) -> dict[str, Any]:
     if path is None:
         raise Refusal(f"model.source: {source} has no config.json. Name a model folder, a config.json or a hub model.")
     try:
-        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+        fields = json.loads(path.read_bytes(), object_hook=_special_float)
     except ValueError as error:
         raise Refusal(f"model.source: {path} is not valid JSON ({error}). Name a model's config.json.") from error
     if not isinstance(fields, dict) or "model_type" not in fields:
         raise Refusal(f"model.source: {path} has no model_type. Name a transformers config.json.")
     return fields
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """transformers writes infinity and NaN as {"__float__": "Infinity"}."""
+    return float(fields["__float__"]) if set(fields) == {"__float__"} else fields
 
 
 def _locate(model: ModelConfig, filename: str) -> Path | None:
@@ -95,21 +103,36 @@ def _locate(model: ModelConfig, filename: str) -> Path | None:
 
 def weight_files(model: ModelConfig) -> list[Path]:
     """A pretrained model's weight files, downloaded if need be."""
+    unreachable = None
     for filename in WEIGHT_FILES:
-        if (path := _locate(model, filename)) is None:
-            continue
-        if not filename.endswith(".json"):
-            return [path]
-        shards = {
-            name: _locate(model, name) for name in sorted(set(json.loads(path.read_text())["weight_map"].values()))
-        }
-        if missing := [name for name, shard in shards.items() if shard is None]:
-            raise Refusal(f"model.source: {path} lists {missing[0]}, which is missing. Copy or download it again.")
-        return [shard for shard in shards.values() if shard]
-    raise Refusal(
+        try:
+            path = _locate(model, filename)
+        except Refusal as refusal:  # offline, a file that the hub lacks looks the same as one not yet downloaded
+            path, unreachable = None, unreachable or refusal
+        if path is not None:
+            return _shards(model, path) if filename.endswith(".json") else [path]
+    raise unreachable or Refusal(
         f"model.source: {model.source} has no weights ({' or '.join(WEIGHT_FILES[::2])}). "
         "To start from random weights, name its config.json instead."
     )
+
+
+def _shards(model: ModelConfig, index: Path) -> list[Path]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Refusal(f"model.source: {index} is no index of shards ({error}). Copy or download it again.") from error
+    shards = {name: _locate(model, name) for name in names}
+    if missing := [name for name, shard in shards.items() if shard is None]:
+        raise Refusal(f"model.source: {index} lists {missing[0]}, which is missing. Copy or download it again.")
+    return [shard for shard in shards.values() if shard]
+
+
+def copy_generation_config(model: ModelConfig, folder: Path) -> None:
+    """Keeps a pretrained model's sampling settings and end tokens, if it has any, for its export."""
+    with suppress(Refusal):  # training does not need them
+        if is_pretrained(model) and (path := _locate(model, "generation_config.json")):
+            shutil.copyfile(path, folder / path.name)
 
 
 def pin_revision(model: ModelConfig) -> ModelConfig:

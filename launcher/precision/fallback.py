@@ -13,6 +13,7 @@ from launcher.precision.roles import (
     Modules,
     find_attention,
     find_blocks,
+    find_embeddings,
     find_head,
     find_modules,
     find_norms,
@@ -26,11 +27,13 @@ _WRAPPERS = (forwards.in_fp32, forwards.narrow_input, forwards.fp32_stream, forw
 
 def fp32(layer_class: LayerClass) -> LayerClass:
     """Class decorator: the layer computes in FP32, and hands on the type that it was given."""
+    if not (isinstance(layer_class, type) and issubclass(layer_class, nn.Module)):
+        raise TypeError("@fp32 goes above an nn.Module class. For a layer that is already built, use keep_in_fp32.")
     forward = layer_class.forward
 
     @wraps(forward)
     def forward_in_fp32(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return forwards.in_fp32(self, partial(forward, self), None, *args, **kwargs)
+        return forwards.in_fp32(self, partial(forward, self), None, True, *args, **kwargs)
 
     layer_class.forward = forward_in_fp32
     return layer_class
@@ -89,9 +92,13 @@ def _wrap_all(model: nn.Module, groups: dict[str, Modules], dtype: torch.dtype |
     eager = {n: m for n, m in groups.get("attention", {}).items() if n in rest and not is_fused_attention(m)}
     stream = groups.get("residual", {})
     feeding_fp32 = _feeding_fp32(model, wide, eager, bool(stream))
+    no_products = find_norms(model) | find_embeddings(model)
+    # Deep inside a block, only what a norm is given tells whether it is on the stream.
+    as_given = {name for name in _inner_norms(model, stream) if name in feeding_fp32 and not _is_within(name, eager)}
 
     for name, module in wide.items():
-        _wrap(module, forwards.in_fp32, torch.float32 if name in feeding_fp32 else dtype)
+        hand_on = None if name in as_given else torch.float32 if name in feeding_fp32 else dtype
+        _wrap(module, forwards.in_fp32, hand_on, name not in no_products)
     for name, module in rest.items():
         if name in eager:
             _wrap(module, forwards.fp32_scores, torch.float32 if stream else dtype)
@@ -121,14 +128,18 @@ def _feeding_fp32(model: nn.Module, wide: Modules, eager: Modules, fp32_residual
     return names | {name for chain in chains for name, after in zip(chain, chain[1:], strict=False) if after in wide}
 
 
+def _inner_norms(model: nn.Module, blocks: Modules) -> list[str]:
+    return [name for name in find_norms(model) if _is_within(name, blocks) and name.rpartition(".")[0] not in blocks]
+
+
 def _is_within(name: str, modules: Modules) -> bool:
     parts = name.split(".")
     return any(".".join(parts[:count]) in modules for count in range(1, len(parts) + 1))
 
 
-def _wrap(module: nn.Module, wrapper: Any, setting: object) -> None:
+def _wrap(module: nn.Module, wrapper: Any, *settings: object) -> None:
     # A partial, unlike a closure, follows the module through deepcopy and pickle.
-    module.forward = update_wrapper(partial(wrapper, module, module.forward, setting), module.forward, updated=())
+    module.forward = update_wrapper(partial(wrapper, module, module.forward, *settings), module.forward, updated=())
 
 
 def _unwrap(model: nn.Module) -> None:

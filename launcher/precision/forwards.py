@@ -8,24 +8,36 @@ import torch
 from torch import nn
 
 from launcher.precision.casting import HALF, cast, floats_in, narrowest
-from launcher.precision.tf32 import call_without_tf32, tf32_is_on
+from launcher.precision.tf32 import call_without_tf32, may_use_tf32
 
 Forward = Callable[..., Any]
 
 
-def in_fp32(module: nn.Module, forward: Forward, hand_on: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
+def in_fp32(
+    module: nn.Module, forward: Forward, hand_on: torch.dtype | None, has_products: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     """Upcasts inputs and weights. Hands on `hand_on`, or if that is None the type that it was working in."""
     tensors = [*module.parameters(), *floats_in((args, kwargs))]
     if not tensors:
         return forward(*args, **kwargs)
     device = tensors[-1].device
-    wide_args, wide_kwargs = cast((args, kwargs), torch.float32)
+    wide_args, wide_kwargs = _widen(args, kwargs)
     with torch.autocast(device.type, enabled=False):
-        if tf32_is_on() and any(parameter.dim() != 1 for parameter in module.parameters()):
+        if has_products and may_use_tf32(module):
             output = call_without_tf32(lambda: _with_fp32_weights(module, forward, wide_args, wide_kwargs), device)
-        else:  # TF32 only touches products
+        else:
             output = _with_fp32_weights(module, forward, wide_args, wide_kwargs)
     return cast(output, hand_on or narrowest(floats_in((args, kwargs)) or tensors))
+
+
+def _widen(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    wide_args, wide_kwargs = cast((args, kwargs), torch.float32)
+    mask = kwargs.get("attention_mask")
+    if isinstance(mask, torch.Tensor) and mask.dtype == torch.float16:
+        # It hides a position by adding -65504, which FP32 scores can outweigh: the model would see the future.
+        hidden = mask <= torch.finfo(torch.float16).min
+        wide_kwargs["attention_mask"] = mask.float().masked_fill(hidden, torch.finfo(torch.float32).min)
+    return wide_args, wide_kwargs
 
 
 def _with_fp32_weights(module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -56,15 +68,17 @@ def narrow_input(module: nn.Module, forward: Forward, widen: bool, /, *args: Any
 
 def fp32_stream(module: nn.Module, forward: Forward, dtype: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
     """For a block: its first argument is the residual stream. Masks and rotary tables meet 16-bit queries."""
-    stream = cast(args[:1], torch.float32)
-    rest, kwargs = cast((args[1:], kwargs), dtype or narrowest(list(module.parameters())))
-    return forward(*stream, *rest, **kwargs)
+    dtype = dtype or narrowest(list(module.parameters()))
+    if args:
+        return forward(cast(args[0], torch.float32), *cast(args[1:], dtype), **cast(kwargs, dtype))
+    first = next(iter(kwargs))
+    return forward(**{key: cast(value, torch.float32 if key == first else dtype) for key, value in kwargs.items()})
 
 
 def fp32_scores(module: nn.Module, forward: Forward, hand_on: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
     """For eager attention whose projections widen their output: all between them is then FP32."""
     dtype = narrowest(list(module.parameters()))
     if dtype == torch.float32:  # under autocast or TF32 no cast holds the scores apart from the projections
-        return in_fp32(module, forward, hand_on, *args, **kwargs)
-    args, kwargs = cast((args, kwargs), torch.float32)
+        return in_fp32(module, forward, hand_on, True, *args, **kwargs)
+    args, kwargs = _widen(args, kwargs)
     return cast(forward(*args, **kwargs), hand_on or dtype)

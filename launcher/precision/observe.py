@@ -92,5 +92,7 @@ def _summarise(layer: str, group: Modules, recorder: _Recorder) -> ObservedGroup
         scores = _SCORES | {_FUSED_ATTENTION}
         compute, storage = {t for name in group for op, t in recorder.operations[name] if op in scores}, set()
     else:
-        compute = {t for name in (group if layer == "other" else _all(group)) for _, t in recorder.operations[name]}
+        seen = {entry for name in (group if layer == "other" else _all(group)) for entry in recorder.operations[name]}
+        # A fused head also works out the loss, which is FP32 whatever its logits are.
+        compute = {t for op, t in seen if layer != "head" or op in _PRODUCTS}
     return ObservedGroup(layer, tuple(group), "+".join(sorted(compute)) or None, "+".join(sorted(storage)) or None)

@@ -24,6 +24,11 @@ def find_blocks(model: nn.Module) -> Modules:
     lists = {name: module for name, module in model.named_modules() if _is_block_list(module)}
     if not lists:
         return {}
+    if hasattr(getattr(model, "config", None), "get_text_config"):  # a vision tower may have more, and lies deeper
+        count = getattr(model.config.get_text_config(), "num_hidden_layers", None)  # type: ignore[union-attr, operator]
+        lists = {name: module for name, module in lists.items() if len(list(module.children())) == count} or lists
+        depth = min(name.count(".") for name in lists)
+        lists = {name: module for name, module in lists.items() if name.count(".") == depth}
     # Tensors, not elements: under ZeRO-3 every parameter looks empty.
     name = max(lists, key=lambda name: len(list(lists[name].parameters())))
     return {f"{name}.{index}".lstrip("."): block for index, block in lists[name].named_children()}
