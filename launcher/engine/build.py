@@ -1,5 +1,7 @@
 """Builds the model, its optimizer and DeepSpeed's engine around them."""
 
+from contextlib import redirect_stdout
+from io import StringIO
 from typing import Any
 
 import deepspeed
@@ -35,7 +37,8 @@ def build_engine(plan: Plan, model_config: PreTrainedConfig, device: torch.devic
     config = plan.config.optimizer
     groups = _parameter_groups(model, config.weight_decay)
     adam = torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
-    engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=adam, config=settings)
+    with redirect_stdout(StringIO()):  # every rank would print its memory figures
+        engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=adam, config=settings)
     create_adam_state(optimizer, plan.zero)
     if plan.loss_scale:
         # DeepSpeed's dynamic scaler raises the scale before it unscales, which halves that step's gradient.

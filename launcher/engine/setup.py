@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from datetime import timedelta
 
 import torch
@@ -14,6 +15,7 @@ def join_ranks(device_type: str, timeout_s: float) -> torch.device:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it would repeat each skipped step on every rank
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # its calls, not the user's
     if device_type == "cpu":
         device = torch.device("cpu")
         mend_cpu_accelerator()

@@ -1,0 +1,17 @@
+"""Imported once by the process that ranks are forked from, so that a rank starts in a fraction of a second."""
+
+import gc
+import os
+from importlib import import_module
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+for name in (
+    "launcher.engine.build",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # DeepSpeed imports it late, and with it all of inductor
+    "transformers.models.llama.modeling_llama",
+    "tests.support.runs",
+):
+    import_module(name)
+gc.freeze()  # DeepSpeed collects garbage many times as it starts
