@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.files import from_dict, to_dict
-from launcher.config.groups import compose_groups, read_option
+from launcher.config.groups import check_early, compose_groups, read_option
 from launcher.config.hardware import HardwareConfig
 from launcher.config.interpolation import interpolate
 from launcher.config.keys import type_of
@@ -37,6 +37,7 @@ def compose(overrides: Sequence[str], config_dirs: Sequence[Path] = (), base: Co
     parsed = [parse_override(text) for text in overrides]
     chosen = {item.key: find_option(item.key, item.value, config_dirs) for item in parsed if item.chooses_file}
     settings = [item for item in parsed if not item.chooses_file]
+    check_early((item.key, item.value) for item in settings if not item.deletes)
     if "model" in chosen and any(item.key == "model.source" and item.value for item in settings):
         raise Refusal(f"model={chosen['model']} and model.source each name a whole model. Remove one of them.")
 

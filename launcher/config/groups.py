@@ -1,7 +1,7 @@
 """Has Hydra compose the chosen group files and the recipe, following their defaults lists."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -53,6 +53,8 @@ def read_option(group: str, name: str, config_dirs: Sequence[Path]) -> Tree:
     """A group's file or a recipe, checked, in the form that Hydra takes."""
     path = list_options(group, config_dirs)[name]
     content = read_yaml(path)
+    if group == RECIPE and not content:
+        raise Refusal(f"{path} is empty, so the job would be the tiny default. Fill it in, or leave recipe= out.")
     try:
         parents, choices = _read_defaults(content.pop("defaults", None) or [])
         values: Tree = {}
@@ -65,7 +67,9 @@ def read_option(group: str, name: str, config_dirs: Sequence[Path]) -> Tree:
                 choices[key] = value
             elif value is not None or key not in GROUPS:  # a section whose lines are all commented out
                 put(values, str(key) if group == RECIPE else f"{group}.{key}", value)
-        _check(values)
+        if RECIPE in values:
+            raise Refusal(f"recipe: to build on another recipe, write `defaults: [{values[RECIPE]}]`.")
+        check_early(values.items())
         defaults: list[Any] = [_encode(find_option(group, parent, config_dirs)) for parent in parents]
         defaults.append("_self_")
         defaults += [{f"override /{key}": _encode(find_option(key, choices[key], config_dirs))} for key in choices]
@@ -94,17 +98,18 @@ def _read_defaults(entries: Any) -> tuple[list[str], dict[str, str]]:
     return parents, choices
 
 
-def _check(values: Tree) -> None:
-    """Check what can be checked now, while the file's name is at hand."""
-    plain: Tree = {}
-    for key, value in leaves(values):
+def check_early(settings: Iterable[tuple[str, Any]]) -> None:
+    """Check all of one file's or the command line's settings that can be checked before they are composed."""
+    given: Tree = {}
+    for key, value in settings:
+        put(given, key, value)
+    check_syntax(given)
+    finished: Tree = {}
+    for key, value in leaves(given):
         type_of(key)
-        if key == RECIPE:
-            raise Refusal(f"recipe: to build on another recipe, write `defaults: [{value}]`.")
         if "${" not in str(value) and value != MISSING:
-            put(plain, key, value)
-    from_dict(plain)
-    check_syntax(values)
+            put(finished, key, value)
+    from_dict(finished)
 
 
 def _encode(name: str) -> str:

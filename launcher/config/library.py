@@ -31,7 +31,7 @@ def list_options(group: str, config_dirs: Sequence[Path]) -> dict[str, Path]:
         path.stem: path.absolute()
         for folder in reversed(folders)
         for path in sorted(folder.glob("[!.]*"))
-        if path.suffix in (".yaml", ".yml")
+        if path.suffix.lower() in (".yaml", ".yml")
     }
 
 

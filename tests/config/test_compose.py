@@ -186,6 +186,7 @@ DOUBLING = "".join(f"model.config.a{n + 1}: ${{.a{n}}}${{.a{n}}}\n" for n in ran
         ("precision: bf17", r"bad\.yaml: precision=bf17"),
         ("defaults: [{modle: tiny}]", r"bad\.yaml: defaults"),
         ("defaults: [bad]", "recipe=bad.*include each other"),
+        ("# nothing", r"bad\.yaml is empty"),
         ("recipe: llama-1b", r"defaults: \[llama-1b\]"),
         ("run.name: ${", r"bad\.yaml: run.name"),
         ("data.path: ???", "Add data.path=VALUE"),
