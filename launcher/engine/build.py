@@ -59,7 +59,8 @@ def _parameter_groups(model: PreTrainedModel, weight_decay: float) -> list[dict[
         if not parameter.requires_grad:
             # DeepSpeed would keep no master of it to save. With no gradient and no decay, Adam leaves it be.
             parameter.requires_grad_().register_hook(torch.zeros_like)
-    return [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
+    # The large group first: ZeRO-1 in bf16 would reduce a small first group together with it, in a copy of both.
+    return [{"params": groups[decay], "weight_decay": decay} for decay in sorted(groups, reverse=True)]
 
 
 def _restore_buffer_types(model: nn.Module, untouched: nn.Module, device: torch.device) -> None:

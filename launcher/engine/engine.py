@@ -16,7 +16,7 @@ class Engine:
     """A sharded model and its optimizer. Every rank makes the same calls in the same order."""
 
     def __init__(self, deepspeed_engine: Any, zero: int, device: torch.device) -> None:
-        self._engine = deepspeed_engine
+        self.deepspeed = deepspeed_engine
         self._optimizer = deepspeed_engine.optimizer
         self._zero = zero
         self.device = device
@@ -30,30 +30,30 @@ class Engine:
 
         `step_tokens` is the number of counted labels in the whole step, over all ranks. `scale` is the loss scale.
         """
-        if self._engine.fp16_enabled():
+        if self.deepspeed.fp16_enabled():
             self._optimizer.loss_scaler.cur_scale = scale
-        weight = self._engine.dp_world_size / step_tokens  # DeepSpeed averages over ranks
-        loss_sum = self._engine(inputs, labels, weight * scale)
-        self._engine.backward(loss_sum * weight, scale_wrt_gas=False)
-        if not self._engine.is_gradient_accumulation_boundary():
-            self._engine.step()  # only counts the micro-batch
+        weight = self.deepspeed.dp_world_size / step_tokens  # DeepSpeed averages over ranks
+        loss_sum = self.deepspeed(inputs, labels, weight * scale)
+        self.deepspeed.backward(loss_sum * weight, scale_wrt_gas=False)
+        if not self.deepspeed.is_gradient_accumulation_boundary():
+            self.deepspeed.step()  # only counts the micro-batch
         return loss_sum.detach() / step_tokens
 
     def update(self, lr: float) -> float:
         """Clips and applies the gradient, and returns its norm. Infinity means that the step was skipped."""
-        assert self._engine.is_gradient_accumulation_boundary()
+        assert self.deepspeed.is_gradient_accumulation_boundary()
         for group in self._optimizer.optimizer.param_groups:
             group["lr"] = lr
-        self._engine.step()
+        self.deepspeed.step()
         # After a skip ZeRO-3 still reports the step before.
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        return float(self.deepspeed.get_global_grad_norm()) if self.deepspeed.was_step_applied() else math.inf
 
     @torch.no_grad()
     def evaluate(self, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """The sum of the counted tokens' losses, without dropout."""
         self.model.eval()
         try:
-            return self._engine(inputs, labels, 1.0)
+            return self.deepspeed(inputs, labels, 1.0)
         finally:
             self.model.train()
 
@@ -89,4 +89,4 @@ class Engine:
         refresh_working_weights(self._optimizer, self._zero, self.model)
 
     def close(self) -> None:
-        self._engine.destroy()
+        self.deepspeed.destroy()

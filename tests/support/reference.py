@@ -1,5 +1,6 @@
 """A plain single-process PyTorch loop over transformers' own forward pass, to hold runs against."""
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -8,6 +9,27 @@ from launcher.data.samples import Samples
 from launcher.model.build import build_skeleton
 from launcher.model.random_weights import random_weights
 from launcher.model.source import read_saved_config
+from tests.support.runs import saved_weights
+
+# Relative: loss, gradient norm, and the whole change of the weights.
+TOLERANCE = {"fp32": (1e-6, 1e-5, 1e-4), "fp16": (1e-4, 2e-3, 5e-3), "bf16": (1e-3, 1e-2, 3e-2)}
+TOLERANCE["tf32"] = TOLERANCE["fp32"]
+
+
+def check_against_reference(folder, rows):
+    losses, norms, model = reference_run(folder, rows)
+    loss_tolerance, norm_tolerance, update_tolerance = TOLERANCE[folder.read_plan()["precision"]]
+    assert [row["loss"] for row in rows] == pytest.approx(losses, rel=loss_tolerance)
+    assert [row["grad_norm"] for row in rows if not row["skipped"]] == pytest.approx(norms, rel=norm_tolerance)
+    first, saved = dict(reference_model(folder).named_parameters()), saved_weights(folder)
+    expected = {name: weight - first[name] for name, weight in model.named_parameters()}
+    assert relative_error({name: saved[name] - first[name] for name in first}, expected) < update_tolerance
+
+    config = folder.read_config()
+    held_out = Samples(Corpus(**folder.read_provenance()["corpus"]), config.data, 0, 2**20).validation(range(5))
+    val_loss = mean_loss(model, torch.from_numpy(held_out.inputs), torch.from_numpy(held_out.labels))
+    assert rows[-1]["val_loss"] == pytest.approx(val_loss.item(), rel=loss_tolerance)
+    assert rows[-1]["val_perplexity"] == pytest.approx(val_loss.exp().item(), rel=10 * loss_tolerance)
 
 
 def reference_model(folder):
@@ -19,8 +41,8 @@ def reference_model(folder):
     return model
 
 
-def reference_run(folder, rates):
-    """Each step's loss and gradient norm, and the final weights, given each step's learning rate."""
+def reference_run(folder, rows):
+    """Each step's loss and gradient norm, and the final weights, taking only the rates and the skips from `rows`."""
     config, model = folder.read_config(), reference_model(folder)
     samples = Samples(Corpus(**folder.read_provenance()["corpus"]), config.data, config.train.seed, 2**20)
     groups = [
@@ -29,15 +51,17 @@ def reference_run(folder, rates):
     ]
     adam = torch.optim.AdamW(groups, betas=config.optimizer.betas, eps=config.optimizer.eps)
     losses, norms, size = [], [], config.train.global_batch
-    for step, lr in enumerate(rates):
+    for step, row in enumerate(rows):
         batch = samples.train(range(step * size, (step + 1) * size))
         loss = mean_loss(model, torch.from_numpy(batch.inputs), torch.from_numpy(batch.labels))
+        losses.append(loss.item())
+        if row["skipped"]:
+            continue
         adam.zero_grad()
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.clip or torch.inf).item())
-        losses.append(loss.item())
         for group in adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = row["lr"]
         adam.step()
     return losses, norms, model
 

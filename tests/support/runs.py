@@ -20,6 +20,9 @@ QUICK = ["hardware=cpu", "cluster.gpus_per_node=2", "wandb.mode=disabled", "trai
 QUICK += ["train.steps=4", "train.global_batch=12", "data.seq_len=16"]
 # No size divides by 3 ranks, and the matrices are large enough for ZeRO-3 to shard and gather.
 SMALL_LLAMA = ["model.config.hidden_size=32", "model.config.intermediate_size=50", "model.config.num_attention_heads=2"]
+# Adam normally hides a wrong gradient scale. With an eps above the gradients, its update is proportional to them.
+SENSITIVE = ["optimizer.eps=1.0", "optimizer.lr=0.5", "optimizer.weight_decay=0.01", "optimizer.clip=1.5"]
+ALL_ROLES = "precision.fp32_layers=[norm,embedding,head,attention,residual,*.1.mlp]"
 
 
 def _later_wins(overrides):

@@ -1,0 +1,84 @@
+"""Compiled blocks and the fused head on real ranks, against plain PyTorch."""
+
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch._dynamo.utils import counters  # the only record of graphs and breaks; a rename fails these tests
+from torch.utils._python_dispatch import TorchDispatchMode  # the documented way in, despite its name
+
+from launcher.track.jsonl import read_metrics
+from launcher.train.worker import open_job
+from tests.support.reference import check_against_reference
+from tests.support.runs import ALL_ROLES, SENSITIVE, new_run, on_run_ranks, work
+
+FAST = ["train.fast_path=true", "train.micro_batch=3", "model.config.num_hidden_layers=3"]
+
+
+def work_counting_graphs(folder, backend):
+    with patch.object(torch, "compile", partial(torch.compile, backend=backend)):
+        work(folder)
+    return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
+
+
+@pytest.mark.parametrize(
+    ("backend", "settings", "graphs"),
+    [
+        ("inductor", ["precision=bf16", "parallel.zero=3"], 3),
+        ("aot_eager", ["precision=fp16", "parallel.zero=2", "model.config.tie_word_embeddings=true"], 3),
+        ("aot_eager", ["precision=fp16", "parallel.zero=3", "parallel.recompute=true", ALL_ROLES], 7),
+    ],
+)
+def test_the_fast_path_is_compiled_and_right(tmp_path, backend, settings, graphs):
+    """Alike blocks share one graph for training and one for validation, and the loss has one."""
+    folder = new_run(tmp_path, *SENSITIVE, *FAST, *settings)
+    for compiled, breaks in on_run_ranks(folder, work_counting_graphs, backend):
+        assert 3 <= compiled <= graphs
+        assert not breaks
+    check_against_reference(folder, read_metrics(folder.metrics_path))
+
+
+class HostReads(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += any(name in str(function) for name in ("_local_scalar_dense", "nonzero", "aten.equal"))
+        return function(*args, **(kwargs or {}))
+
+
+def host_reads(folder):
+    tokens = torch.arange(16).repeat(3, 1)
+    with patch.object(torch, "compile", lambda function, **_: function), open_job(folder) as job:
+        with HostReads() as in_micro_batches:
+            for _ in range(2):
+                job.engine.accumulate(tokens, tokens, 100, job.progress.scale)
+        with HostReads() as in_update:
+            job.engine.update(0.0)
+    return in_micro_batches.count, in_update.count
+
+
+@pytest.mark.parametrize(("precision", "zero"), [("bf16", 1), ("fp16", 2), ("bf16", 3)])
+def test_no_value_is_read_on_the_host_inside_a_micro_batch(tmp_path, precision, zero):
+    folder = new_run(tmp_path, *FAST, f"precision={precision}", f"parallel.zero={zero}")
+    for in_micro_batches, in_update in on_run_ranks(folder, host_reads):
+        assert in_micro_batches == 0
+        assert in_update > 0, "the probe must be able to see a read"
+
+
+def largest_saved_weight_after_forward(folder):
+    """How many elements of whole block weights the backward pass keeps alive once the forward pass is over."""
+    saved = []
+    tokens = torch.arange(16).repeat(3, 1)
+    with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")), open_job(folder) as job:
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            job.engine.model(tokens, tokens, 1.0)
+        return [tuple(t.shape) for t in saved if sorted(t.shape) == [32, 50]]
+
+
+@pytest.mark.parametrize("settings", [FAST, ["precision.extra_fp32_layers=[*.mlp]"], []])
+def test_zero3_lets_go_of_gathered_weights_after_the_forward_pass(tmp_path, settings):
+    folder = new_run(tmp_path, *settings, "precision=bf16", "parallel.zero=3")
+    assert on_run_ranks(folder, largest_saved_weight_after_forward) == [[], []]
