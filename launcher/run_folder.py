@@ -69,7 +69,7 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         """A run has been launched here. What `plan --out` writes is not one."""
-        return self.format_path.is_file() and self.events_path.is_file()
+        return self.format_path.is_file() and (self.events_path.exists() or self.checkpoints_path.exists())
 
     def require_run(self) -> None:
         if self.holds_run():

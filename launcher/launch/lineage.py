@@ -2,14 +2,13 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 from transformers import PreTrainedConfig
 
 from launcher.checkpoint.catalog import Checkpoint
 from launcher.config.schema import Config, ModelConfig
 from launcher.data.corpus import Corpus
-from launcher.data.tokenizer import BYTES
+from launcher.data.tokenizer import load_tokenizer
 from launcher.errors import Refusal
 from launcher.model.build import build_skeleton
 from launcher.model.source import load_config
@@ -34,11 +33,14 @@ def inherit_model(config: Config, earlier: RunFolder) -> tuple[Config, PreTraine
 
 
 def inherit_tokenizer(name: str, earlier: RunFolder) -> str:
-    """The earlier run's, unless another is named. The copy in its folder stands in for one that is not on disk."""
+    """The earlier run's, unless another is named. The copy in its folder stands in for one that is gone."""
     if name not in ("auto", earlier.read_overrides()[1].data.tokenizer):
         return name
     used = earlier.read_config().data.tokenizer
-    return used if used == BYTES or Path(used).exists() else str(earlier.model_path)
+    try:
+        return load_tokenizer(used).name
+    except Refusal:
+        return str(earlier.model_path)
 
 
 def check_shapes(model_config: PreTrainedConfig, checkpoint: Checkpoint) -> None:

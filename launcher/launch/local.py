@@ -30,14 +30,20 @@ def run_local(folder: RunFolder, interrupts: Interrupts) -> RunFailure | None:
         if interrupts.stop or folder.stop_requested() or restarts == config.cluster.max_restarts:
             relay.log(failure)
             with suppress(OSError):  # a full disk may be the very failure
-                folder.log_event("fail", error=failure.splitlines()[-1])
+                folder.log_event("fail", error=_gist(failure))
             break
         restarts += 1
         relay.say(failure)
         relay.say(f"Starting again: restart {restarts} of {config.cluster.max_restarts}.")
-        folder.log_event("restart", error=failure.splitlines()[-1])
+        folder.log_event("restart", error=_gist(failure))
     folder.clear_stop()
     return RunFailure(failure) if failure else None
+
+
+def _gist(failure: str) -> str:
+    """One line: which rank, and the end of its traceback."""
+    first, *rest = failure.splitlines()
+    return " ".join([first, *rest[-1:]])
 
 
 def _attempt(folder: RunFolder, config: Config, relay: Relay, interrupts: Interrupts) -> str | None:

@@ -39,6 +39,7 @@ def in_workers(folder, code):
     (folder / "sitecustomize.py").write_text(
         "import os, runpy, sys\n"
         "if sys.orig_argv[-2] == 'launcher.train' and 'launcher.launch.tether' not in sys.orig_argv:\n"
-        f"    runpy.run_path({str(folder / 'fault.py')!r}, {{'rank': int(os.environ['RANK']), 'run': sys.orig_argv[-1]}})\n"
+        "    names = {'rank': int(os.environ['RANK']), 'run': sys.orig_argv[-1]}\n"
+        f"    runpy.run_path({str(folder / 'fault.py')!r}, names)\n"
     )
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

@@ -17,3 +17,7 @@ def write_run(path, *overrides):
 def rewrite_run(folder, *overrides):
     write_job(folder, prepare_job(plan_job(resume_request(folder, None, overrides, []))))
     folder.log_event("launch")
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}

@@ -43,7 +43,7 @@ def test_a_terminal_gets_a_bar_that_never_wraps(row, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 40))
-    with open(terminal, "w") as stream:
+    with os.fdopen(terminal, "w") as stream:
         sink = ConsoleSink(4, stream=stream)
         sink.log(row(1))
         sink.log(row(2))

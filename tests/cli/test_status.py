@@ -1,0 +1,67 @@
+import json
+import threading
+from dataclasses import asdict
+
+import pytest
+
+from launcher.track.metrics import StepMetrics
+from tests.launch.processes import wait_until
+from tests.launch.runs import write_run
+
+
+@pytest.fixture
+def run(halfstep):
+    return write_run("run", "train.steps=1000")
+
+
+def train(run, steps, attempt):
+    run.log_event("start", step=steps[0] - 1, steps=1000)
+    with run.metrics_path.open("a") as file:
+        for step in steps:
+            row = StepMetrics(step, attempt, 2.0 * step, 1 / step, 0.1, 1.0, 4096.0, False, step, 512.0, 0.4, 3 << 30)
+            file.write(json.dumps(asdict(row)) + "\n")
+
+
+def test_status_follows_a_run_through_a_kill_and_a_resume(halfstep, run, save):
+    def seen(*keys):
+        status = halfstep("status", "run", "--json").json
+        return tuple(status[key] for key in keys)
+
+    with run.lock():
+        assert seen("state", "step", "loss", "job_id") == ("running", 0, None, None)
+        train(run, range(1, 101), attempt=1)
+        save(run, 80)
+        assert seen("state", "step", "loss", "eta_s", "checkpoints") == ("running", 100, 0.01, 1800, [80])
+    with run.metrics_path.open("a") as file:
+        file.write('{"step": 101, "att')
+    assert seen("state", "step", "eta_s") == ("failed", 100, None)
+
+    run.log_event("start", step=80, steps=1000)
+    assert seen("state", "step", "attempt") == ("failed", 80, 2)
+    run.log_event("stop", step=80)
+    assert seen("state", "step", "error") == ("stopped", 80, None)
+
+
+def test_the_plan_stands_beside_what_was_measured(halfstep, run):
+    run.write_json(run.plan_path, run.read_plan() | {"estimate": {"tokens_per_s": 600}, "memory": {"total": 4 << 30}})
+    train(run, range(1, 4), attempt=1)
+    run.log_event("fail", error="Rank 1 failed: [red]why")
+    text = halfstep("status", "run").out
+    for part in ("512 tokens/s, MFU 40.0%, planned 600", "peak 3.0 GiB a rank, planned 4.0 GiB", "4,096", "[red]why"):
+        assert part in text
+
+
+def test_stop_waits_for_the_run_and_leaves_one_at_rest_alone(halfstep, run):
+    def launcher():
+        with run.lock():
+            wait_until(run.stop_requested)
+            run.log_event("stop", step=7)
+            run.clear_stop()
+
+    thread = threading.Thread(target=launcher)
+    thread.start()
+    wait_until(run.in_use)
+    assert halfstep("stop", "run", "--json").json["state"] == "stopped"
+    thread.join()
+    assert "nothing to stop" in halfstep("stop", "run").err
+    assert not run.stop_requested()
