@@ -20,7 +20,12 @@ from launcher.precision.roles import find_blocks
 
 _SEQUENCES = 2
 _SEQ_LEN = 29  # no model has a size of 29, so a tensor with two of them holds attention scores
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "_scaled_dot_product")
+_ONE_TYPE_PRODUCTS = ("mm.", "addmm.", "bmm.", "baddbmm.", "convolution.")
+_PRODUCTS = (*_ONE_TYPE_PRODUCTS, "_grouped_mm.", "_scaled_dot_product")
+
+
+class MixedTypesError(TypeError):
+    """A product's operands differ in type, so training would fail in its first step."""
 
 
 def rough_activations(layers: int, width: int, value_bytes: int) -> Activations:
@@ -91,6 +96,8 @@ class _Trace(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = _tensors((args, kwargs))
+        if func.__name__.startswith(_ONE_TYPE_PRODUCTS) and len({tensor.dtype for tensor in inputs}) > 1:
+            raise MixedTypesError  # the meta device would let it pass
         if len({tensor.is_meta for tensor in inputs}) == 2:
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
             output = tree_map_only(torch.Tensor, partial(torch.zeros_like, device="cpu"), func(*args, **kwargs))

@@ -1,12 +1,14 @@
 """Reads a model's shape off a copy that has no weights."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from launcher.config.schema import Config
-from launcher.model.activations import rough_activations, trace_activations
+from launcher.errors import Refusal
+from launcher.model.activations import MixedTypesError, rough_activations, trace_activations
 from launcher.model.build import build_skeleton
 from launcher.model.fast_path import plain_blocks_reason, plain_head_reason
 from launcher.model.source import is_pretrained
@@ -26,7 +28,7 @@ def describe(config: Config, model_config: PreTrainedConfig) -> ModelShape:
     tables = find_embeddings(model).values()
     max_positions = getattr(text, "max_position_embeddings", None)
     heads = {head.weight for head in find_head(model).values()}
-    looked_up = {table.weight for table in tables} - heads
+    looked_up: set[Any] = {table.weight for table in tables} - heads
     width = getattr(text, "hidden_size", tokens.weight.shape[1])
     listed = () if config.precision.fp32_layers == "auto" else config.precision.fp32_layers
     layers = [*(role for role, find in ROLES.items() if find(model)), *listed, *config.precision.extra_fp32_layers]
@@ -58,7 +60,8 @@ def _activations(model: PreTrainedModel, config: Config, shape: ModelShape) -> A
     dtype, fast_path = DTYPES[precision], choose_fast_path(config)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
-    keep_in_fp32(model, choose_fp32_layers(config, shape, precision), dtype=dtype)
+    fp32_layers = choose_fp32_layers(config, shape, precision)
+    keep_in_fp32(model, fp32_layers, dtype=dtype)
     # Grouped heads need 16 bits and a card of bf16's generation. The fast path repeats the heads instead.
     grouped_kernel = config.hardware.device == "cpu" or (dtype in HALF and has_format(config.hardware, "bf16"))
     try:
@@ -68,6 +71,11 @@ def _activations(model: PreTrainedModel, config: Config, shape: ModelShape) -> A
             with_head=not fast_path or shape.plain_head_reason is not None,
             grouped_kernel=grouped_kernel or fast_path,
         )
+    except MixedTypesError:
+        raise Refusal(
+            f"precision={precision} with precision.fp32_layers=[{','.join(fp32_layers)}]: this {shape.architecture} "
+            "would multiply a 16-bit tensor by an FP32 one. Name other FP32 layers, or use precision=tf32 or fp32."
+        ) from None
     except Exception:  # any architecture may need its weights' values in its own way; the plan warns of it
         return rough_activations(shape.layers, shape.width, dtype.itemsize)
 

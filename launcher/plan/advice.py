@@ -110,16 +110,19 @@ def scaling_warnings(plan: Plan) -> list[str]:
     nodes = plan.config.cluster.nodes
     if plan.config.hardware.device == "cpu" or fill(plan) > 1:
         return []
-    fewer = next(filter(None, (_replan(plan, {"cluster.nodes": count}) for count in range(nodes // 2, 0, -1))), None)
+    # Fewer nodes would take larger micro-batches, so both sides choose theirs.
+    changes = ({"cluster.nodes": count, "train.micro_batch": "auto"} for count in (nodes, *range(nodes // 2, 0, -1)))
+    plans = filter(None, (_replan(plan, change) for change in changes))
+    full, fewer = next(plans), next(plans, None)
     if fewer is None or fill(fewer) > 1:
         return []
-    gain, cost = step_seconds(fewer) / step_seconds(plan), plan.world_size / fewer.world_size
+    gain, cost = step_seconds(fewer) / step_seconds(full), full.world_size / fewer.world_size
     if gain - 1 >= (cost - 1) / 2:
         return []
     return [
         f"More nodes have stopped helping: cluster.nodes={nodes} is an estimated {gain:.2f} times as fast as "
-        f"cluster.nodes={fewer.config.cluster.nodes}, since the GPUs wait for the network. "
-        "Use fewer nodes or a larger train.global_batch."
+        f"cluster.nodes={fewer.config.cluster.nodes} with train.micro_batch={fewer.micro_batch}, since the GPUs wait "
+        "for the network. Use fewer nodes or a larger train.global_batch."
     ]
 
 

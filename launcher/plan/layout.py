@@ -57,11 +57,11 @@ def candidates(config: Config, shape: ModelShape) -> list[Plan]:
         "steps": count_steps(config),
     }
     everything = ((1, 2, 3), _OFFLOADS, (False, True), _divisors(per_rank))
-    allowed = [
+    allowed: list[Any] = [
         values if asked(config, key) == "auto" else [asked(config, key)]
         for key, values in zip(KEYS, everything, strict=True)
     ]
-    layouts = [layout for layout in product(*allowed) if not _conflict(*layout[:2], fp32_storage)]
+    layouts = [layout for layout in product(*allowed) if not _conflict(layout[0], layout[1], fp32_storage)]
     if not layouts:
         raise Refusal(_conflict(allowed[0][-1], allowed[1][0], fp32_storage))
     return [

@@ -58,16 +58,23 @@ def model_state(
 def gpu_memory(plan: Plan) -> GpuMemory:
     weights, gradients, optimizer = model_state(plan.shape.parameters, plan.world_size, plan.zero, plan.weight_bytes, 4)
     weights += 2 * sum(plan.fp32_stored_parameters.values()) / plan.world_size
+    if (plan.zero, plan.weight_bytes, plan.offload) == (3, 4, "none"):  # the FP32 shard is its own master
+        optimizer -= weights
     if plan.offload != "none":
         optimizer = 0
-        if plan.zero == 3 or (plan.zero == 2 and plan.weight_bytes == 4):  # the others accumulate on the GPU
-            gradients = 0
+    if accumulates_on_host(plan):
+        gradients = 0
     if plan.offload == "all":
         weights = 0
     activations, logits = activation_bytes(plan), logit_bytes(plan)
     scratch = max(0, _backward_bytes(plan) - logits, _update_bytes(plan) - logits - activations)
     parts = (weights, gradients, optimizer, activations, logits, _bucket_bytes(plan), _gathered_bytes(plan), scratch)
     return GpuMemory(*map(round, parts))
+
+
+def accumulates_on_host(plan: Plan) -> bool:
+    """Otherwise the gradients' sum stays on the GPU until the update, even with the optimizer offloaded."""
+    return plan.offload != "none" and (plan.zero == 3 or (plan.zero == 2 and plan.weight_bytes == 4))
 
 
 def activation_bytes(plan: Plan) -> float:
@@ -135,9 +142,9 @@ def host_memory(plan: Plan) -> HostMemory:
     shard = shape.parameters / plan.world_size
     offloaded = 0
     if plan.offload != "none":
-        # Beside the optimizer's own FP32 gradient: ZeRO-3's accumulator, or the others' outgoing weights.
-        extra = 4 if plan.zero == 3 else size + (4 if size == 4 else 0)
-        offloaded = OPTIMIZER_BYTES + 4 + extra + (size if plan.offload == "all" else 0)
+        gradients = 8 if accumulates_on_host(plan) else 4  # the optimizer has a copy of its own
+        weights = 0 if (plan.zero, plan.offload) == (3, "optimizer") else size  # ZeRO-1 and 2 stage the new ones
+        offloaded = OPTIMIZER_BYTES + gradients + weights
     loading = 4 * max(shape.block_parameters, shape.largest_tensor_parameters)
     flattening = 2 * size * shape.parameters
     if plan.zero < 3 and flattening > plan.config.hardware.memory_gib * GIB > 0:  # DeepSpeed then does it on the host

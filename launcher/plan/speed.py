@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from launcher.plan.memory import OPTIMIZER_BYTES
+from launcher.plan.memory import OPTIMIZER_BYTES, accumulates_on_host
 from launcher.plan.plan import Plan
 
 # Bytes that elementwise kernels move for each byte of activations and logits.
 _COMPILED_PASSES = 10
-_PLAIN_PASSES = 16
+_PLAIN_PASSES = 17
 _HIDDEN_SHARE = 0.5  # of computing or communicating, whichever is shorter, when both go on at once
 _HOST_UPDATES_PER_S = 2e9  # parameters that one node's CPUs take through AdamW
 _UNKNOWN_TFLOPS = 100  # only to rank choices
@@ -72,7 +72,7 @@ def _update_seconds(plan: Plan) -> float:
     if plan.offload == "none":
         return (2 * OPTIMIZER_BYTES + 4 + plan.weight_bytes) * shard / (hardware.memory_gb_per_s * 1e9)
     copied = 4 + plan.weight_bytes
-    if plan.zero == 3 or (plan.zero == 2 and plan.weight_bytes == 4):  # the sum visits the GPU for each addition
+    if accumulates_on_host(plan):  # the sum visits the GPU for each addition
         copied += plan.grad_accum * (8 + (2 * plan.weight_bytes if plan.offload == "all" else 0))
     updating = parameters / plan.config.cluster.nodes / _HOST_UPDATES_PER_S
     return copied * shard / (hardware.host_link_gb_per_s * 1e9) + updating

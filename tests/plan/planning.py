@@ -1,0 +1,44 @@
+"""Plans a job from overrides, as the command line does."""
+
+from functools import cache
+
+from launcher.config.compose import compose
+from launcher.model.describe import describe
+from launcher.model.source import load_config
+from launcher.plan.layout import with_settings
+from launcher.plan.planner import make_plan
+
+
+@cache
+def described(*overrides, config_dirs=()):
+    """The config as asked for, on full nodes unless it says otherwise, and its model's shape."""
+    config = compose(overrides, config_dirs)
+    if config.cluster.gpus_per_node == "auto":
+        config = with_settings(config, {"cluster.gpus_per_node": config.hardware.gpus_per_node})
+    return config, describe(config, load_config(config.model))
+
+
+def plan_for(*overrides, config_dirs=()):
+    return make_plan(*described(*overrides, config_dirs=config_dirs))
+
+
+def vary(overrides, settings):
+    """Quicker than composing again, for settings that leave the model and its precision alone."""
+    config, shape = described(*overrides)
+    return make_plan(with_settings(config, settings), shape)
+
+
+def model(architecture, **fields):
+    """Overrides for a model of any architecture."""
+    config = ",".join(f"{key}:{value}" for key, value in fields.items())
+    return "~model.config", f"model.architecture={architecture}", f"model.config={{{config}}}"
+
+
+def benchmark(precision="bf16", zero=2, micro_batch=4, fast_path=True, fp32_layers="[]", global_batch=16):
+    """The 1.5B Llama on one H200, which is what the published peaks and rates were measured on."""
+    return plan_for(
+        *("model=llama-1b", "hardware=h200", "cluster.gpus_per_node=1", "data.seq_len=4096"),
+        *(f"precision={precision}", f"precision.fp32_layers={fp32_layers}", f"train.fast_path={fast_path}"),
+        *(f"parallel.zero={zero}", "parallel.offload=none", "parallel.recompute=false"),
+        *(f"train.micro_batch={micro_batch}", f"train.global_batch={global_batch}"),
+    )

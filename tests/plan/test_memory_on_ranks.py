@@ -1,0 +1,114 @@
+"""Predicted memory against the tensors that DeepSpeed really holds on two CPU ranks."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from launcher.engine.setup import join_ranks
+from launcher.model.source import load_config
+from launcher.plan.memory import gpu_memory, host_memory
+from launcher.plan.plan import Plan
+from tests.plan.planning import model, vary
+from tests.support.ranks import on_ranks
+
+LLAMA = model(
+    "llama", vocab_size=256, hidden_size=128, intermediate_size=384, num_hidden_layers=6, num_attention_heads=4
+)
+BATCH = ("cluster.gpus_per_node=2", "train.global_batch=4", "train.micro_batch=1", "data.seq_len=16")
+CASES = [(precision, zero, "none") for zero in (1, 2, 3) for precision in ("fp32", "tf32", "fp16", "bf16")]
+CASES += [(precision, zero, "optimizer") for zero in (1, 2, 3) for precision in ("fp32", "bf16")] + [("bf16", 3, "all")]
+CASES.sort(key=lambda case: case[1])  # ZeRO-3's patches outlive its engine
+
+
+class BlockBuckets(Plan):
+    """A bucket of one block, as a large model has. A small model's would hold all of it."""
+
+    @property
+    def bucket_elements(self):
+        return self.shape.block_parameters
+
+
+class Ledger(TorchDispatchMode):
+    """Counts each tensor's storage from the operator that makes it until it is freed."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.held, self.peak = weakref.WeakSet(), 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        output = func(*args, **kwargs or {})
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                self.note(tensor.untyped_storage())
+        return output
+
+    def note(self, storage):
+        if storage not in self.storages:
+            self.storages.add(storage)
+            self.add(storage.nbytes())
+            weakref.finalize(storage, self.add, -storage.nbytes())
+
+    def add(self, count):
+        self.held += count
+        self.peak = max(self.peak, self.held)
+
+
+def plan_of(precision, zero, offload):
+    plan = vary((*LLAMA, *BATCH, f"precision={precision}"), {"parallel.zero": zero, "parallel.offload": offload})
+    return BlockBuckets(**vars(plan))
+
+
+def measure(plans):
+    """For each plan: the bytes held between two micro-batches, and the step's peak."""
+    device = join_ranks("cpu", 120)
+    from launcher.engine.build import build_engine
+
+    gc.freeze()  # DeepSpeed collects garbage a dozen times an engine
+    results = []
+    for plan in plans:
+        tokens = torch.randint(256, (1, 16))
+        with Ledger() as ledger:
+            engine = build_engine(plan, load_config(plan.config.model), device)
+            engine.load_weights((piece.name, 0.02 * torch.randn(piece.shape)) for piece in engine.slices())
+            gc.collect()
+            ledger.peak = 0
+            for _ in range(plan.grad_accum):
+                held = ledger.held
+                engine.accumulate(tokens, tokens, 64, 1.0)
+            assert engine.update(1e-3) < float("inf")
+        results.append((held, ledger.peak))
+        engine.close()
+    return results
+
+
+@pytest.fixture(scope="module")
+def measured():
+    """The fuller rank's figures."""
+    ranks = on_ranks(2, measure, [plan_of(*case) for case in CASES])
+    return {case: tuple(map(max, *figures)) for case, *figures in zip(CASES, *ranks, strict=True)}
+
+
+def offloaded_bytes(plan):
+    """On a CPU they lie in the same memory as the rest."""
+    return host_memory(plan).offloaded / plan.world_size
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_model_state_is_within_5_percent(measured, case):
+    plan = plan_of(*case)
+    memory = gpu_memory(plan)
+    state = memory.weights + memory.gradients + memory.optimizer + offloaded_bytes(plan)
+    bucket = {1: memory.buckets, 2: 0, 3: memory.buckets / 2}[plan.zero]  # the part that outlives a backward pass
+    print(f"state {(state + bucket) / measured[case][0]:.3f}")
+    assert state + bucket == pytest.approx(measured[case][0], rel=0.05)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_peak_is_within_a_tenth(measured, case):
+    plan = plan_of(*case)
+    print(f"peak {(gpu_memory(plan).total + offloaded_bytes(plan)) / measured[case][1]:.3f}")
+    assert gpu_memory(plan).total + offloaded_bytes(plan) == pytest.approx(measured[case][1], rel=0.1)

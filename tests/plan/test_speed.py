@@ -1,0 +1,88 @@
+"""The time model against published rates. Each test says which figures it was fitted on."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from launcher.plan.layout import with_settings
+from launcher.plan.planner import make_plan
+from launcher.plan.speed import estimate, step_seconds, traffic_bytes
+from tests.plan.planning import benchmark, described, plan_for, vary
+
+FIT, CHECK = 0.02, 0.25
+
+
+# llm-foundry's benchmark table. Each profile's efficiency is fitted on 7B; the other two sizes check it.
+@pytest.mark.parametrize(
+    ("recipe", "hardware", "tokens_per_gpu_s", "tolerance"),
+    [
+        ("gpt3-6.7b", "a100-80g", 4641, FIT),
+        ("gpt3-6.7b", "h100-80g", 10643, FIT),
+        ("gpt3-1.3b", "a100-80g", 20513, CHECK),
+        ("gpt3-1.3b", "h100-80g", 45455, CHECK),
+        ("gpt3-13b", "a100-80g", 2262, CHECK),
+        ("gpt3-13b", "h100-80g", 4792, CHECK),
+    ],
+)
+def test_rates_on_eight_gpus(recipe, hardware, tokens_per_gpu_s, tolerance):
+    plan = vary((f"recipe={recipe}", f"hardware={hardware}"), {"cluster.nodes": 1})
+    print(f"{estimate(plan).tokens_per_s / 8 / tokens_per_gpu_s:.3f}")
+    assert estimate(plan).tokens_per_s / 8 == pytest.approx(tokens_per_gpu_s, rel=tolerance)
+
+
+# The prototype on one H200. The first two fit the cost of elementwise work; the last checks it.
+@pytest.mark.parametrize(
+    ("settings", "tokens_per_s", "tolerance"),
+    [
+        ({}, 60905, FIT),
+        ({"fast_path": False, "micro_batch": 2}, 45057, FIT),
+        ({"fast_path": False, "micro_batch": 1, "precision": "fp32", "global_batch": 4}, 4241, CHECK),
+    ],
+    ids=str,
+)
+def test_rates_on_one_gpu(settings, tokens_per_s, tolerance):
+    print(f"{estimate(benchmark(**settings)).tokens_per_s / tokens_per_s:.3f}")
+    assert estimate(benchmark(**settings)).tokens_per_s == pytest.approx(tokens_per_s, rel=tolerance)
+
+
+def narayanan(gpus):
+    config, shape = described("recipe=gpt3-175b", "hardware=narayanan-2021", config_dirs=(Path(__file__).parent,))
+    layout = {"parallel.zero": 3, "parallel.offload": "none", "parallel.recompute": True}
+    batch = {"cluster.nodes": gpus // 8, "train.micro_batch": 1536 // gpus}
+    return make_plan(with_settings(config, layout | batch), shape)
+
+
+# Narayanan et al. 2021, table 2. The network is fitted on 1536 GPUs; 384 and 768 check it.
+@pytest.mark.parametrize(
+    ("gpus", "tflops", "days", "tolerance"), [(1536, 44, 74, FIT), (768, 88, 74, CHECK), (384, 144, 90, CHECK)]
+)
+def test_zero_3_at_175b(gpus, tflops, days, tolerance):
+    plan = narayanan(gpus)
+    layers, width, seq_len, vocabulary = 96, 12288, 2048, 51200
+    step_flops = 96 * 1536 * seq_len * layers * width**2  # the paper's equation 3
+    step_flops *= 1 + seq_len / (6 * width) + vocabulary / (16 * layers * width)
+    print(f"{step_flops / step_seconds(plan) / gpus / 1e12:.1f} {estimate(plan).days:.1f}")
+    assert step_flops / step_seconds(plan) / gpus / 1e12 == pytest.approx(tflops, rel=tolerance)
+    assert estimate(plan).days == pytest.approx(days, rel=tolerance)
+    assert estimate(plan).gpu_hours == pytest.approx(24 * gpus * estimate(plan).days)
+
+
+def test_it_warns_where_that_paper_found_that_more_nodes_stop_helping():
+    assert any("stopped helping: cluster.nodes=192" in warning for warning in narayanan(1536).warnings)
+    assert not vary(("recipe=gpt3-175b", "hardware=a100-80g"), {"cluster.nodes": 192}).warnings
+
+
+def test_traffic_in_fp32_is_the_zero_papers():
+    # Section 7: ZeRO-3 moves three times the parameters for each micro-batch, where an all-reduce moves twice.
+    plan = plan_for("hardware=h200", "precision=fp32", "parallel.zero=3", "train.micro_batch=1")
+    ring_bytes = 4 * plan.shape.parameters * 7 / 8
+    assert (plan.grad_accum, traffic_bytes(plan)) == (2, 2 * 3 * ring_bytes)
+    assert traffic_bytes(replace(plan, zero=1, grad_accum=100)) == 3 * ring_bytes
+    assert traffic_bytes(replace(plan, world_size=1)) == 0
+
+
+def test_no_estimate_without_a_known_peak():
+    assert estimate(plan_for("hardware=cpu")) is None
+    unknown = vary(("model=llama-1b", "hardware=h200"), {"hardware.tflops": {"bf16": 0.0}})
+    assert unknown.fits and estimate(unknown) is None
