@@ -4,7 +4,7 @@ import fcntl
 import json
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -130,15 +130,15 @@ class RunFolder:
 
     def read_overrides(self) -> tuple[list[str], Config]:
         """The overrides as typed, and the config that they composed to, with every `auto` intact."""
-        stored = yaml.safe_load(self.overrides_path.read_text(encoding="utf-8"))
+        stored = _read(self.overrides_path, yaml.safe_load)
         return stored["overrides"], files.from_dict(stored["config"])
 
     def read_plan(self) -> dict[str, Any]:
-        return json.loads(self.plan_path.read_bytes())
+        return _read(self.plan_path, json.loads)
 
     def read_provenance(self) -> dict[str, Any]:
         """`corpus`, `model`, `versions`, `wandb_run_id` and `created`."""
-        return json.loads(self.provenance_path.read_bytes())
+        return _read(self.provenance_path, json.loads)
 
     def log_event(self, kind: str, **fields: Any) -> None:
         append_row(self.events_path, {"kind": kind, "time": time.time(), **fields})
@@ -196,6 +196,14 @@ class RunFolder:
             raise Refusal(
                 f"{self.path} has run folder format {found}, and this halfstep reads up to {FORMAT}. Upgrade halfstep."
             )
+
+
+def _read(path: Path, parse: Callable[[bytes], Any]) -> Any:
+    try:
+        return parse(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+        raise Refusal(f"{path} cannot be read ({cause}). Restore it from a copy of the run.") from error
 
 
 def _try_lock(file: TextIO, kind: int, wait_s: float) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from launcher.config.files import from_dict, to_dict
 from launcher.data.tokenizer import load_tokenizer
 from launcher.launch.job import Job
+from launcher.model.source import copy_generation_config
 from launcher.render.accelerate import accelerate_config
 from launcher.render.deepspeed import deepspeed_config
 from launcher.render.summary import plan_json
@@ -45,6 +46,10 @@ def _write_model(folder: RunFolder, job: Job) -> None:
     job.model_config.save_pretrained(draft)
     if job.corpus:
         load_tokenizer(job.corpus.tokenizer).save(draft)
+        if not (job.request.checkpoint and job.request.earlier):
+            copy_generation_config(job.config.model, draft)
+        elif (inherited := job.request.earlier.model_path / "generation_config.json").exists():
+            shutil.copy(inherited, draft)
     names = {path.name for path in draft.iterdir() if path.is_file()}
     for name in names:
         (draft / name).replace(folder.model_path / name)

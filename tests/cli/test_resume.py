@@ -115,6 +115,7 @@ def test_a_moved_run_outlives_its_model_and_tokenizer(halfstep, launched, save, 
     halfstep("train", "run.dir=first", "model.source=source")
     corpus = launched[0].read_provenance()["corpus"]
     assert corpus["tokenizer"] == str(tmp_path / "source")
+    sampling = Path("source/generation_config.json").read_text()
     shutil.rmtree("source")
     assert "model.source" in halfstep("resume", "first").refusal  # with no checkpoint, it needs the weights
     save(launched[0], 5)
@@ -124,6 +125,8 @@ def test_a_moved_run_outlives_its_model_and_tokenizer(halfstep, launched, save, 
         assert moved.read_config().run.dir == str(moved.path)
         assert moved.read_provenance()["corpus"]["fingerprint"] == corpus["fingerprint"]
         assert GPT2Config.from_pretrained(moved.model_path).resid_pdrop == 0.25
+    assert halfstep("train", "init.checkpoint=third").status == 0
+    assert (launched[-1].model_path / "generation_config.json").read_text() == sampling
 
 
 def test_a_branch_takes_its_parents_settings_and_pins_the_newest_whole_checkpoint(halfstep, run, launched):
@@ -150,3 +153,11 @@ def test_a_branch_is_checked_against_its_parent(halfstep, run, other_tokenizer):
     assert "data.tokenizer" in branch(other_tokenizer, "init.load=weights").refusal
     assert not Path("runs").exists()
     assert branch("data.path=null", "data.seq_len=64", "train.steps=5", "init.load=weights").status == 0
+
+
+@pytest.mark.parametrize("name", ["overrides.yaml", "provenance.json"])
+def test_a_lost_or_damaged_file_is_named(halfstep, run, name):
+    (run.path / name).write_text("{ half")
+    assert f"{name} cannot be read" in halfstep("resume", "run").err
+    (run.path / name).unlink()
+    assert f"{name} cannot be read" in halfstep("resume", "run").refusal
