@@ -62,6 +62,8 @@ def _activations(model: PreTrainedModel, config: Config, shape: ModelShape) -> A
         parameter.data = parameter.data.to(dtype)
     fp32_layers = choose_fp32_layers(config, shape, precision)
     keep_in_fp32(model, fp32_layers, dtype=dtype)
+    for table in find_embeddings(model).values():  # its wrapper cannot run on the meta device, and saves nothing
+        vars(table).pop("forward", None)
     # Grouped heads need 16 bits and a card of bf16's generation. The fast path repeats the heads instead.
     grouped_kernel = config.hardware.device == "cpu" or (dtype in HALF and has_format(config.hardware, "bf16"))
     try:

@@ -43,17 +43,18 @@ def _fp16(plan: Plan) -> dict[str, Any]:
 
 def _zero(plan: Plan) -> dict[str, Any]:
     host = {"device": "cpu", "pin_memory": plan.config.hardware.device == "cuda"}
+    nowhere = {"device": "none", "pin_memory": False}
     zero: dict[str, Any] = {
         "stage": plan.zero,
         "contiguous_gradients": True,
         "overlap_comm": plan.overlaps_reduction,
         "reduce_bucket_size": plan.bucket_elements,
         "allgather_bucket_size": plan.bucket_elements,
-        "offload_optimizer": host if plan.offload != "none" else {"device": "none"},
+        "offload_optimizer": host if plan.offload != "none" else nowhere,
     }
     if plan.zero == 3:
         zero |= {
-            "offload_param": host if plan.offload == "all" else {"device": "none"},
+            "offload_param": host if plan.offload == "all" else nowhere,
             "sub_group_size": plan.bucket_elements,  # the update copies this many gradients at a time
             "stage3_prefetch_bucket_size": plan.bucket_elements,
             "stage3_param_persistence_threshold": 10 * plan.shape.width,  # norms and biases stay gathered

@@ -71,9 +71,7 @@ def really_saved(plan):
 def test_within_a_tenth_of_what_is_saved(network, sequences, seq_len, settings):
     plan = plan_for(*network, *settings, f"train.global_batch={sequences}", f"data.seq_len={seq_len}")
     assert plan.shape.activations.traced
-    predicted, real = activation_bytes(plan), really_saved(plan)
-    print(f"predicted / saved: {predicted / real:.3f}")
-    assert predicted == pytest.approx(real, rel=0.1)
+    assert activation_bytes(plan) == pytest.approx(really_saved(plan), rel=0.1)
 
 
 @pytest.mark.parametrize("fp32_layers", ["[norm]", "[residual]"])

@@ -39,7 +39,6 @@ def test_model_state_reproduces_the_zero_paper(ranks, published_gb):
 def test_peaks_are_near_the_prototypes_and_never_under_by_more_than_the_headroom(settings, measured_gib):
     plan = benchmark(**settings)
     predicted_gib = gpu_memory(plan).total / GIB
-    print(f"{predicted_gib:.1f} {measured_gib}")
     assert predicted_gib == pytest.approx(measured_gib, rel=0.1)
     assert predicted_gib / (1 - plan.config.hardware.headroom_share) >= measured_gib
 

@@ -103,12 +103,10 @@ def test_model_state_is_within_5_percent(measured, case):
     memory = gpu_memory(plan)
     state = memory.weights + memory.gradients + memory.optimizer + offloaded_bytes(plan)
     bucket = {1: memory.buckets, 2: 0, 3: memory.buckets / 2}[plan.zero]  # the part that outlives a backward pass
-    print(f"state {(state + bucket) / measured[case][0]:.3f}")
     assert state + bucket == pytest.approx(measured[case][0], rel=0.05)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_peak_is_within_a_tenth(measured, case):
     plan = plan_of(*case)
-    print(f"peak {(gpu_memory(plan).total + offloaded_bytes(plan)) / measured[case][1]:.3f}")
     assert gpu_memory(plan).total + offloaded_bytes(plan) == pytest.approx(measured[case][1], rel=0.1)

@@ -27,22 +27,21 @@ FIT, CHECK = 0.02, 0.25
 )
 def test_rates_on_eight_gpus(recipe, hardware, tokens_per_gpu_s, tolerance):
     plan = vary((f"recipe={recipe}", f"hardware={hardware}"), {"cluster.nodes": 1})
-    print(f"{estimate(plan).tokens_per_s / 8 / tokens_per_gpu_s:.3f}")
     assert estimate(plan).tokens_per_s / 8 == pytest.approx(tokens_per_gpu_s, rel=tolerance)
 
 
-# The prototype on one H200. The first two fit the cost of elementwise work; the last checks it.
+# The prototype on one H200. The first two fit the cost of elementwise work; the others check it.
 @pytest.mark.parametrize(
     ("settings", "tokens_per_s", "tolerance"),
     [
         ({}, 60905, FIT),
         ({"fast_path": False, "micro_batch": 2}, 45057, FIT),
         ({"fast_path": False, "micro_batch": 1, "precision": "fp32", "global_batch": 4}, 4241, CHECK),
+        ({"fast_path": False, "micro_batch": 1, "precision": "tf32", "global_batch": 4}, 11397, CHECK),
     ],
     ids=str,
 )
 def test_rates_on_one_gpu(settings, tokens_per_s, tolerance):
-    print(f"{estimate(benchmark(**settings)).tokens_per_s / tokens_per_s:.3f}")
     assert estimate(benchmark(**settings)).tokens_per_s == pytest.approx(tokens_per_s, rel=tolerance)
 
 
@@ -62,7 +61,6 @@ def test_zero_3_at_175b(gpus, tflops, days, tolerance):
     layers, width, seq_len, vocabulary = 96, 12288, 2048, 51200
     step_flops = 96 * 1536 * seq_len * layers * width**2  # the paper's equation 3
     step_flops *= 1 + seq_len / (6 * width) + vocabulary / (16 * layers * width)
-    print(f"{step_flops / step_seconds(plan) / gpus / 1e12:.1f} {estimate(plan).days:.1f}")
     assert step_flops / step_seconds(plan) / gpus / 1e12 == pytest.approx(tflops, rel=tolerance)
     assert estimate(plan).days == pytest.approx(days, rel=tolerance)
     assert estimate(plan).gpu_hours == pytest.approx(24 * gpus * estimate(plan).days)

@@ -15,7 +15,7 @@ from tests.plan.planning import plan_for
 def write(plan, folder):
     (folder / "deepspeed.json").write_text(json.dumps(deepspeed_config(plan)))
     (folder / "accelerate.yaml").write_text(yaml.safe_dump(accelerate_config(plan, folder / "deepspeed.json")))
-    return folder / "accelerate.yaml"
+    return str(folder / "accelerate.yaml")
 
 
 def test_accelerate_launch_starts_the_planned_ranks_under_the_deepspeed_file(tmp_path):
