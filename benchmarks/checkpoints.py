@@ -87,9 +87,8 @@ def main():
         engine.close()
         os.sync()  # DeepSpeed leaves its files unsynced, and they must not slow the next size down
         if ranks.rank == 0:
-            print(
-                f"{parameters / 1e6:.0f}M parameters; DeepSpeed saves in {s['their save']:.2f} s, loads in {s['their load']:.2f} s"
-            )
+            print(f"{parameters / 1e6:.0f}M parameters")
+            print(f"  DeepSpeed saves in {s['their save']:.2f} s and loads in {s['their load']:.2f} s")
             for ours, theirs in (("pause", "their save"), ("save", "their save"), ("load", "their load")):
                 print(f"  {ours:<5} {s[ours]:.2f} s, {s[ours] / s[theirs]:.2f} of DeepSpeed's")
 

@@ -28,13 +28,14 @@ class Progress:
         return float(self.loss_scale.scale) if self.loss_scale else 1.0
 
     def after_step(self, plan: Plan, skipped: bool) -> "Progress":
+        scale = self.loss_scale
         return replace(
             self,
             step=self.step + 1,
             updates=self.updates + (not skipped),
             sequences=self.sequences + plan.config.train.global_batch,
             tokens=self.tokens + plan.tokens_per_step,
-            loss_scale=self.loss_scale and plan.loss_scale and self.loss_scale.after_step(plan.loss_scale, skipped),
+            loss_scale=scale.after_step(plan.loss_scale, skipped) if scale and plan.loss_scale else None,
         )
 
 

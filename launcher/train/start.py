@@ -77,8 +77,11 @@ def _explain_schedule(job: Job, old_steps: int) -> None:
     pace, step = job.progress.pace, job.progress.step
     if pace.steps == old_steps or job.finished:
         return
-    lr = learning_rate(job.plan.config.optimizer, pace.share(step))
-    log.info(f"The budget is now {pace.steps:,} steps, not {old_steps:,}. The learning rate goes on from {lr:.3g}.")
+    last, following = (learning_rate(job.plan.config.optimizer, pace.share(n)) for n in (step, step + 1))
+    log.info(
+        f"The budget is now {pace.steps:,} steps, not {old_steps:,}. "
+        f"The learning rate was {last:.3g}, and the next step's is {following:.3g}."
+    )
     if pace.since_share == 1:
         log.warning("Its schedule had ended, so it stays there. For a new one, branch with init.load=weights.")
 

@@ -1,13 +1,16 @@
 """The places where DeepSpeed, left to itself, is silently wrong."""
 
+import json
 import weakref
 from unittest.mock import patch
 
 import pytest
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils._python_dispatch import TorchDispatchMode  # the documented way in, despite its name
 
 from launcher.model.head import IGNORED
+from launcher.precision.casting import floats_in
 from launcher.train.batches import Batches
 from launcher.train.loop import take_step
 from launcher.train.worker import open_job
@@ -142,3 +145,37 @@ def test_pretrained_masters_are_not_rounded(tmp_path, zero):
     train(folder)
     saved = saved_weights(folder)
     assert all(torch.equal(saved[name], weight) for name, weight in model.named_parameters())
+
+
+def types_of_gradients_sent(folder):
+    """The type of each tensor of more than a few elements that a step sums over the ranks."""
+    sent = set()
+
+    class Sums(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "c10d" in str(function) and "reduce" in str(function):
+                sent.update(tensor.dtype for tensor in floats_in(args) if tensor.numel() > 8)
+            return function(*args, **(kwargs or {}))
+
+    with open_job(folder) as job, Sums():
+        take_step(job, Batches(job.samples, job.plan, job.ranks))
+    return sent
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_gradients_cross_ranks_in_fp32(tmp_path, precision, zero):
+    folder = new_run(tmp_path, f"precision={precision}", f"parallel.zero={zero}")
+    assert on_run_ranks(folder, types_of_gradients_sent) == [{torch.float32}] * 2
+
+
+@pytest.mark.parametrize("zero", [1, 3])
+def test_a_frozen_parameter_stays_as_it_is_and_is_saved(tmp_path, zero):
+    """Pegasus's table of positions is one."""
+    sizes = {"vocab_size": 260, "d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 50}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "pegasus", "dropout": 0.0, **sizes}))
+    folder = new_run(tmp_path / "run", f"model.source={tmp_path / 'config.json'}", f"parallel.zero={zero}", base=QUICK)
+    train(folder)
+    saved, first = saved_weights(folder), dict(reference_model(folder).named_parameters())
+    unmoved = [name for name in first if first[name].dim() == 2 and torch.equal(saved[name], first[name])]
+    assert unmoved == ["model.decoder.embed_positions.weight"]

@@ -14,4 +14,5 @@ for name in (
     "tests.support.runs",
 ):
     import_module(name)
+import_module("launcher.engine.setup").mend_cpu_accelerator()  # it probes the compiler
 gc.freeze()  # DeepSpeed collects garbage many times as it starts

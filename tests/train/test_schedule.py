@@ -24,7 +24,9 @@ def test_the_rates_are_those_of_transformers(schedule):
     for step in range(1, 51):
         optimizer.step()
         scheduler.step()
-        assert learning_rate(config, Pace(50).share(step)) == pytest.approx(scheduler.get_last_lr()[0])
+        # Their wsd alone warms up from its final rate. Ours warms up from zero, as their other three do.
+        expected = step / 5 if schedule == "wsd" and step < 5 else scheduler.get_last_lr()[0]
+        assert learning_rate(config, Pace(50).share(step)) == pytest.approx(expected)
 
 
 @settings(max_examples=100, derandomize=True)
