@@ -125,7 +125,7 @@ class _Trace(TorchDispatchMode):
     def run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs only the first of the blocks that are alike."""
         stream, *shared = _tensors((args, kwargs))
-        wrappers = tuple(isinstance(module.forward, partial) for module in block.modules())
+        wrappers = tuple("forward" in vars(module) for module in block.modules())
         kind = (tuple(parameter.shape for parameter in block.parameters()), wrappers, stream.dtype)
         if kind not in self.kinds:
             outside, self.saved = self.saved, []

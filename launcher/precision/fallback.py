@@ -1,7 +1,7 @@
 """Decides which wrapper each module gets, so that the chosen layers compute in FP32."""
 
 from collections.abc import Iterable
-from functools import partial, update_wrapper, wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +22,6 @@ from launcher.precision.roles import (
 )
 
 LayerClass = TypeVar("LayerClass", bound=type[nn.Module])
-_WRAPPERS = (forwards.in_fp32, forwards.narrow_input, forwards.fp32_stream, forwards.fp32_scores)
 
 
 def fp32(layer_class: LayerClass) -> LayerClass:
@@ -137,12 +136,27 @@ def _is_within(name: str, modules: Modules) -> bool:
     return any(".".join(parts[:count]) in modules for count in range(1, len(parts) + 1))
 
 
-def _wrap(module: nn.Module, wrapper: Any, *settings: object) -> None:
-    # A partial, unlike a closure, follows the module through deepcopy and pickle.
-    module.forward = update_wrapper(partial(wrapper, module, module.forward, *settings), module.forward, updated=())
+class _Wrapped:
+    """Lends a module a `forward`.
+
+    A bound method follows the module through deepcopy and pickle, which a closure does not. And torch.compile shares
+    a graph between blocks that have one, while it compiles anew for every partial.
+    """
+
+    def __init__(self, module: nn.Module, wrapper: forwards.Forward, settings: tuple[object, ...]) -> None:
+        self.module, self.inner, self.wrapper, self.settings = module, module.forward, wrapper, settings
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapper(self.module, self.inner, *self.settings, *args, **kwargs)
+
+
+def _wrap(module: nn.Module, wrapper: forwards.Forward, *settings: object) -> None:
+    module.forward = _Wrapped(module, wrapper, settings).forward
 
 
 def _unwrap(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module.forward, partial) and module.forward.func in _WRAPPERS:
-            module.forward = module.forward.args[1]
+        if isinstance(wrapped := getattr(module.forward, "__self__", None), _Wrapped):
+            del module.forward
+            if module.forward != wrapped.inner:  # someone else had patched it before
+                module.forward = wrapped.inner

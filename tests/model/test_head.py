@@ -82,5 +82,7 @@ def test_an_unfused_head_gives_fp32_logits_and_their_gradients(device):
     expected = hidden.double() @ layer.weight.double().T + layer.bias.double()
     assert distance(logits, expected) < 1e-6
     leaves = (hidden, layer.weight, layer.bias)
-    pairs = zip(torch.autograd.grad(logits, leaves, upstream), torch.autograd.grad(expected, leaves, upstream), strict=True)
+    pairs = zip(
+        torch.autograd.grad(logits, leaves, upstream), torch.autograd.grad(expected, leaves, upstream), strict=True
+    )
     assert max(distance(*pair) for pair in pairs) < 1e-3

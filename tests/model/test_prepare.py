@@ -74,7 +74,9 @@ def test_the_main_families_take_the_whole_fast_path(family):
 
 
 def test_the_experts_balancing_term_is_trained_but_not_validated():
-    stock = stock_model(tiny_config("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5))
+    stock = stock_model(
+        tiny_config("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+    )
     model = prepared(stock, "precision=fp32", *FAST)
     assert_trains_like(stock, model, 1e-5)
     inputs, labels = batch()
