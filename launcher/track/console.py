@@ -35,8 +35,11 @@ class ConsoleSink:
         self._drawn_at = 0.0
 
     def log(self, row: StepMetrics) -> None:
+        went_back = bool(self._recent) and row.step <= self._recent[-1].step
+        if went_back:
+            self._recent.clear()  # the steps before a rollback would spoil the ETA
         self._recent.append(row)
-        if self._deserves_line(row):
+        if went_back or self._deserves_line(row):
             self._print(row)
         if self._columns and time.monotonic() - self._drawn_at >= REDRAW_S:
             self._drawn_at = time.monotonic()

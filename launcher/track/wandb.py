@@ -5,6 +5,7 @@ import queue
 import shlex
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,9 +15,14 @@ import psutil
 
 from launcher.config.schema import Config
 from launcher.track.metrics import StepMetrics
+from launcher.track.numerics import SIDES, exponent_histogram, numerics_figures
 from launcher.track.wandb_mode import has_key, resolve_mode
 
 CLOSE_TIMEOUT_S = 30.0
+LONGEST_ALERT_TITLE = 63
+LONGEST_ALERT_TEXT = 4000
+ALERT_GAP_S = 0.001
+"""W&B drops an alert that follows one of the same title within this time. It takes 0 to mean a minute."""
 
 
 class WandbSink:
@@ -29,29 +35,40 @@ class WandbSink:
         if self._mode == "online" and not has_key():
             _say("warning: wandb.mode=online, but there is no API key, so W&B logs offline.")
             self._mode = "offline"
-        self._rows: queue.SimpleQueue[StepMetrics | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._active = self._mode != "disabled"
         self._thread = threading.Thread(target=self._serve, args=(run_id, plan), name="wandb", daemon=True)
         if self._active:
             self._thread.start()
 
     def log(self, row: StepMetrics) -> None:
-        if self._active:
-            self._rows.put(row)
+        self._send(lambda run: run.log(_figures(row)))
+
+    def log_numerics(self, row: dict[str, Any]) -> None:
+        """A row of numerics.jsonl. It is read later, on the other thread, so the caller must not change it."""
+        self._send(lambda run: run.log(numerics_figures(row) | _histograms(row)))
+
+    def alert(self, title: str, text: str) -> None:
+        title, text = title[:LONGEST_ALERT_TITLE], text[:LONGEST_ALERT_TEXT]
+        self._send(lambda run: run.alert(title, text, level="WARN", wait_duration=ALERT_GAP_S))
 
     def close(self) -> None:
         if self._thread.is_alive():
-            self._rows.put(None)
+            self._calls.put(None)
             self._thread.join(CLOSE_TIMEOUT_S)
         if self._thread.is_alive():
             self._give_up(f"it did not finish within {CLOSE_TIMEOUT_S:g} s")
             _kill_service()
 
+    def _send(self, call: Callable[[Any], object]) -> None:
+        if self._active:
+            self._calls.put(call)
+
     def _serve(self, run_id: str, plan: dict[str, Any]) -> None:
         try:
             run = self._start(run_id, plan)
-            while (row := self._rows.get()) is not None:
-                run.log({key: value for key, value in _figures(row).items() if value is not None})
+            while (call := self._calls.get()) is not None:
+                call(run)
             run.finish()
         except Exception as error:
             self._give_up(f"{type(error).__name__}: {error}")
@@ -92,7 +109,15 @@ class WandbSink:
 
 
 def _figures(row: StepMetrics) -> dict[str, Any]:
-    return {**asdict(row), "skipped": int(row.skipped)}  # W&B charts numbers, not booleans
+    figures = {**asdict(row), "skipped": int(row.skipped)}  # W&B charts numbers, not booleans
+    return {key: value for key, value in figures.items() if value is not None}
+
+
+def _histograms(row: dict[str, Any]) -> dict[str, Any]:
+    import wandb
+
+    found = {side: exponent_histogram(row, side) for side in SIDES}
+    return {f"numerics/{side}_exponents": wandb.Histogram(np_histogram=bins) for side, bins in found.items() if bins}
 
 
 def _kill_service() -> None:

@@ -32,6 +32,13 @@ def test_a_long_run_is_never_silent_and_shows_the_step_it_ended_on(row):
     assert steps_in(printed([row(step) for step in range(501, 571)], 1_000_000, 501)) == [501, 531, 561, 570]
 
 
+def test_a_rollback_is_shown_and_leaves_the_eta_right(row):
+    again = [row(step, attempt=2, time=1010.0 + step) for step in range(33, 36)]
+    text = printed([row(step) for step in range(1, 43)] + again, 100)
+    assert steps_in(text)[-3:] == [40, 33, 35]
+    assert text.endswith("ETA 0:01:05\n")
+
+
 def test_skips_scales_and_validations_are_shown(row):
     overflow = row(1, loss=math.nan, grad_norm=math.inf, skipped=True, loss_scale=65536.0)
     text = printed([overflow, row(2, val_loss=2.0, val_perplexity=math.e**2)], 2)

@@ -10,6 +10,7 @@ import wandb
 from launcher.config.schema import Config, WandbConfig
 from launcher.track import wandb as tracking
 from launcher.track.wandb import WandbSink
+from tests.track.numerics_rows import numerics_row, stats
 from tests.track.wandb_files import read_wandb
 
 
@@ -41,6 +42,32 @@ def test_attempts_share_one_run_and_keep_repeated_steps(tmp_path, row, capsys):
     assert f"wandb sync {tmp_path}/wandb/offline-run-" in capsys.readouterr().err
 
 
+def test_layers_and_alerts_arrive_against_our_own_step(tmp_path, row, capsys):
+    layers = {
+        "embed": (stats([1.0, -2.0, 3.0]), stats([0.0, 0.0, 2.0**-20, 1.0])),
+        "blocks.0.mlp": (stats([32752.0, math.inf]), None),
+        "head": (stats([math.nan]), stats([0.0])),
+    }
+    sink = open_sink(tmp_path)
+    sink.log(row(200))
+    sink.log_numerics(numerics_row(200, layers))
+    sink.log_numerics(numerics_row(1, {"head": layers["head"]}))
+    sink.alert("overflow " * 20, "blocks.0.mlp moved to FP32")
+    sink.close()
+    assert "failed" not in capsys.readouterr().err
+    (attempt,) = read_wandb(tmp_path)
+    _, found, empty = attempt["rows"]
+    assert (found["step"], empty["step"]) == (200, 1)
+    assert found["activations_min/embed"] == -2
+    assert found["numerics/activations_headroom_bits"] == 1
+    assert found["worst_layer/activations_headroom_bits"] == "blocks.0.mlp"
+    assert found["numerics/gradients_subnormal_share"] == 0.25
+    assert found["numerics/activations_exponents.values"] == [1, 2, *[0] * 12, 1]
+    assert found["numerics/activations_exponents.bins"] == list(range(16))
+    (alert,) = attempt["alerts"]
+    assert (len(alert["title"]), alert["text"], alert["level"]) == (63, "blocks.0.mlp moved to FP32", "WARN")
+
+
 def test_online_without_a_key_logs_offline_and_says_so(tmp_path, row, capsys):
     sink = open_sink(tmp_path, "online")
     sink.log(row(1))
@@ -64,6 +91,8 @@ def test_a_failing_client_gives_one_warning(tmp_path, row, capsys, monkeypatch):
     sink = open_sink(tmp_path)
     for step in range(1, 4):
         sink.log(row(step))
+        sink.log_numerics(numerics_row(step, {}))
+        sink.alert("spike", "text")
     sink.close()
     assert capsys.readouterr().err.count("W&B failed (CommError: no route)") == 1
 

@@ -7,7 +7,7 @@ import sys
 
 
 def read_wandb(run_dir):
-    """For each attempt: its run record, its metric definitions and its history rows."""
+    """For each attempt: its run record, its metric definitions, its alerts and its history rows."""
     attempts = []
     for path in sorted(run_dir.glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.parent.name):
         command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", path]
@@ -18,6 +18,7 @@ def read_wandb(run_dir):
             {
                 "run": next(record["run"] for record in records if record["type"] == "run"),
                 "metrics": [record["metric"] for record in records if record["type"] == "metric"],
+                "alerts": [record["alert"] for record in records if record["type"] == "alert"],
                 "rows": [record["history"]["item"] for record in records if record["type"] == "history"],
             }
         )
