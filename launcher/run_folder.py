@@ -43,9 +43,11 @@ class RunFolder:
         self.deepspeed_path = self.path / "deepspeed.json"
         self.accelerate_path = self.path / "accelerate.yaml"
         self.sbatch_path = self.path / "job.sbatch"
+        self.tokenize_sbatch_path = self.path / "tokenize.sbatch"
         self.provenance_path = self.path / "provenance.json"
         self.precision_path = self.path / "precision.json"
         self.metrics_path = self.path / "metrics.jsonl"
+        self.numerics_path = self.path / "numerics.jsonl"
         self.events_path = self.path / "events.jsonl"
         self.model_path = self.path / "model"
         self.checkpoints_path = self.path / "checkpoints"
@@ -53,6 +55,7 @@ class RunFolder:
         self.worker_log_path = self.logs_path / "train.log"
         self.torchrun_log_path = self.logs_path / "torchrun.log"
         self.stop_path = self.path / "STOP"
+        self.pause_path = self.path / "PAUSE"  # as STOP, but a SLURM job then goes back into the queue
         self.lock_path = self.path / ".lock"
         self._check_format()
 
@@ -177,10 +180,11 @@ class RunFolder:
         self.stop_path.touch()
 
     def stop_requested(self) -> bool:
-        return self.stop_path.exists()
+        return self.stop_path.exists() or self.pause_path.exists()
 
     def clear_stop(self) -> None:
         self.stop_path.unlink(missing_ok=True)
+        self.pause_path.unlink(missing_ok=True)
 
     def _error_paths(self) -> list[Path]:
         return list(self.logs_path.glob("error-rank-*.json"))

@@ -49,7 +49,7 @@ def parse_override(text: str) -> Override:
         return Override(key, deletes=True)
     if value.lower() == "null":
         return Override(key, None)
-    if str in allowed or (key in GROUPS and not value.startswith("{")):
+    if str in allowed or key.startswith("cluster.env.") or (key in GROUPS and not value.startswith("{")):
         return Override(key, _unquote(key, value))
     if tuple in allowed and value.lower() != "auto":
         if value.count("[") != value.count("]"):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from launcher.config.cluster import check_cluster, idle_cluster_settings
 from launcher.config.hardware import HardwareConfig
 from launcher.config.schema import Config, LossScaleConfig
 from launcher.errors import Refusal
@@ -23,6 +24,8 @@ def check_rules(config: Config, layers: Sequence[set[str]]) -> None:
         raise Refusal(
             "hardware: detection would replace the keys set here. Choose hardware=NAME, or set hardware.name."
         )
+    if config.guard.on_spike == "rollback" and not config.checkpoint.enabled:
+        raise Refusal("guard.on_spike=rollback needs checkpoints to go back to. Set checkpoint.enabled=true.")
     if config.precision.loss_scale is not None:
         _check_loss_scale(config.precision.loss_scale)
 
@@ -31,6 +34,7 @@ def check_rules(config: Config, layers: Sequence[set[str]]) -> None:
         last = next((layer for layer in reversed(layers) if key in layer or switch in layer), set())
         if key in last:
             raise Refusal(f"{key} does nothing {why}. Remove it, or change {switch}.")
+    check_cluster(config.cluster)
 
 
 def _check_loss_scale(scale: LossScaleConfig) -> None:
@@ -52,6 +56,7 @@ def _check_loss_scale(scale: LossScaleConfig) -> None:
 def _idle_settings(config: Config) -> Iterator[tuple[str, str, str]]:
     """Each key that this config gives no effect, the key that decides so, and the words for it."""
     schedule, scale = config.optimizer.schedule, config.precision.loss_scale
+    yield from idle_cluster_settings(config.cluster)
     if config.init.checkpoint is None:
         yield "init.load", "init.checkpoint", "without a checkpoint to load"
     if schedule != "wsd":
@@ -64,6 +69,8 @@ def _idle_settings(config: Config) -> Iterator[tuple[str, str, str]]:
     if scale is not None and not scale.dynamic:
         for name in ("window", "hysteresis", "min"):
             yield f"precision.loss_scale.{name}", "precision.loss_scale.dynamic", "with a fixed loss scale"
+    if config.guard.on_spike != "rollback":
+        yield "guard.max_rollbacks", "guard.on_spike", "unless spikes are rolled back"
     if not config.checkpoint.enabled:
         for name in ("every", "every_minutes", "keep", "milestone_every"):
             yield f"checkpoint.{name}", "checkpoint.enabled", "when checkpoints are off"

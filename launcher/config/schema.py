@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval, MinLen
+from pydantic import StrictInt
 
 from launcher.config.hardware import Format, HardwareConfig
 
@@ -80,9 +81,9 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    """Where the job runs."""
+    """Where the job runs. `time` and the keys after it are for SLURM only; an unset one is left to the site."""
 
-    kind: Literal["local"] = "local"
+    kind: Literal["local", "slurm", "torchrun"] = "local"
     """How the job is started, chosen with `cluster=`."""
     nodes: Count = 1
     """Number of machines."""
@@ -91,7 +92,51 @@ class ClusterConfig:
     timeout_s: Count = 600
     """A rank that makes no progress for this long ends the job. Disk work gets more time, by its size."""
     max_restarts: CountOrZero = 0
-    """How often a job that crashed or hung starts again from its last checkpoint."""
+    """How often a job that crashed or hung starts again from its last checkpoint. `cluster=slurm` sets 5."""
+    time: Text | None = None
+    """The time limit of one allocation, as `12:00:00` or `2-00:00:00`. The run goes on across as many as it needs."""
+    save_ahead_s: Annotated[int, Interval(ge=1, le=65535)] | Auto = "auto"
+    """How long before the limit the job is told to save. `auto` goes by the checkpoint's size and a step's time."""
+    partition: Text | None = None
+    """sbatch's `--partition`."""
+    account: Text | None = None
+    """sbatch's `--account`."""
+    qos: Text | None = None
+    """sbatch's `--qos`."""
+    constraint: Text | None = None
+    """sbatch's `--constraint`."""
+    reservation: Text | None = None
+    """sbatch's `--reservation`."""
+    exclude: Text | None = None
+    """Nodes to keep away from, as `gpu[03,17]`."""
+    dependency: Text | None = None
+    """sbatch's `--dependency`, as `afterok:1234`."""
+    cpus_per_node: Count | Auto = "auto"
+    """CPUs of a node's one task. `auto` is four a GPU, or one a process on `hardware=cpu`."""
+    memory: Text | None = "auto"
+    """Host memory a node, as `512G`; `0` is all of it. `auto` is `0` if the job has all the node's GPUs, else unset."""
+    exclusive: bool = False
+    """Share no node with another job."""
+    mail_user: Text | None = None
+    """Who gets SLURM's mail."""
+    mail_type: Text = "END,FAIL"
+    """When `mail_user` gets it."""
+    directives: tuple[Text, ...] = ()
+    """More sbatch options, each as `--name=value`."""
+    tokenize_directives: tuple[Text, ...] = ()
+    """sbatch options for the CPU job that tokenises a large corpus, such as `--partition=cpu`."""
+    setup: tuple[Text, ...] = ()
+    """Shell lines that the job runs first, such as `module load cuda`. One that fails ends the job."""
+    env: dict[str, StrictInt | str] = field(default_factory=dict)
+    """Environment variables of the job, such as NCCL's. The values are text, never shell."""
+    python: Text | None = None
+    """The Python that has halfstep on the nodes. Unset: the one that submits, or `python3` in a container."""
+    container: Text | None = None
+    """An image to run in."""
+    container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
+    """What runs `container`."""
+    container_mounts: tuple[Text, ...] = ()
+    """More mounts, each `PATH` or `HOST:INSIDE`. The run, its data and its model are always mounted."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +222,36 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
+class NumericsConfig:
+    """Per-layer statistics of activations and gradients."""
+
+    every: CountOrZero = 200
+    """Steps between them. The first step has them too. 0 takes none."""
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    """What happens when the numbers go wrong during training."""
+
+    on_overflow: Literal["promote", "stop"] = "promote"
+    """When the forward pass overflows fp16: `promote` moves the module to FP32 and takes the step again."""
+    on_spike: Literal["warn", "stop", "rollback"] = "warn"
+    """When the loss spikes: `rollback` goes back to a healthy checkpoint, and leaves the suspect batches out."""
+    spike_factor: Annotated[float, Gt(0)] = 10
+    """A spike is a rise of more than this many times the loss's usual change from step to step."""
+    max_rollbacks: Count = 5
+    """Over the whole run. The spike after the last one ends it."""
+
+
+@dataclass(frozen=True)
+class DoctorConfig:
+    """For `halfstep doctor` only."""
+
+    steps: Count | None = None
+    """How long each trial is. Unset: 100 steps, of which 50 are compared with FP32."""
+
+
+@dataclass(frozen=True)
 class InitConfig:
     """Branching a new run from another run's checkpoint, which is left untouched."""
 
@@ -225,6 +300,9 @@ class Config:
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    numerics: NumericsConfig = NumericsConfig()
+    guard: GuardConfig = GuardConfig()
+    doctor: DoctorConfig = DoctorConfig()
     init: InitConfig = InitConfig()
     run: RunConfig = RunConfig()
     wandb: WandbConfig = WandbConfig()

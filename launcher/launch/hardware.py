@@ -37,6 +37,13 @@ def find_gpus() -> list[Gpu]:
 def resolve_hardware(config: Config, config_dirs: Sequence[Path], gpus: Sequence[Gpu]) -> Config:
     """Fills in `hardware` and `cluster.gpus_per_node` where they are `auto`."""
     hardware = config.hardware
+    if config.cluster.kind == "slurm":
+        gpus = []  # a login node's say nothing about the compute nodes'
+        if hardware.name == "auto":
+            raise Refusal(
+                "hardware: cluster=slurm cannot detect the compute nodes' GPUs from here. "
+                "Name them, as in hardware=h100-80g, or use a site profile that does."
+            )
     if hardware.name == "auto":
         profiles = hardware_profiles(config_dirs)
         detected = _profile_of(gpus[0], profiles) if gpus else next(p for p in profiles if p.name == "cpu")
@@ -54,8 +61,11 @@ def resolve_hardware(config: Config, config_dirs: Sequence[Path], gpus: Sequence
 def check_machine(config: Config, gpus: Sequence[Gpu]) -> None:
     """Refuses a resolved config that this machine cannot run."""
     hardware, cluster = config.hardware, config.cluster
-    if cluster.nodes > 1:
-        raise Refusal(f"cluster.nodes={cluster.nodes}: cluster=local starts one machine only. Use cluster.nodes=1.")
+    if cluster.nodes > 1 and cluster.kind == "local":
+        raise Refusal(
+            f"cluster.nodes={cluster.nodes}: cluster=local starts one machine only. "
+            "Use cluster.nodes=1, cluster=slurm or cluster=torchrun."
+        )
     if hardware.device == "cpu":
         return
     if not gpus:

@@ -1,0 +1,3 @@
+# A batch job that requeues itself until the run is done. Inside an allocation, a step of that allocation.
+kind: slurm
+max_restarts: 5
