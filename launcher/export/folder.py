@@ -7,10 +7,11 @@ from uuid import uuid4
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from launcher.checkpoint.catalog import find_checkpoint
 from launcher.checkpoint.reader import CheckpointReader
+from launcher.data.tokenizer import load_tokenizer
 from launcher.errors import Refusal, RunFailure
 from launcher.export.weights import stored_tensors, write_shards
 from launcher.model.build import build_skeleton
@@ -48,6 +49,7 @@ def export(reference: str, out: Path, dtype: str = "fp32") -> None:
             if path.is_file():
                 shutil.copyfile(path, draft / path.name)
         _write_config(skeleton, torch_dtype, draft)
+        _write_end_token(skeleton.config, draft)
         write_shards(stored_tensors(skeleton, reader, list(checkpoint.manifest.buffers), torch_dtype), draft)
         for path in draft.iterdir():
             with path.open("rb") as file:
@@ -69,3 +71,13 @@ def _write_config(skeleton: PreTrainedModel, dtype: torch.dtype, folder: Path) -
         if isinstance(part, PreTrainedConfig):
             part.dtype = dtype  # from_pretrained loads in this type
     config.save_pretrained(folder)
+
+
+def _write_end_token(config: PreTrainedConfig, folder: Path) -> None:
+    """Documents ended with the tokenizer's end token. A new model's config names only its architecture's default."""
+    if (folder / "generation_config.json").exists() or not (folder / "tokenizer_config.json").exists():
+        return
+    generation, end_id = GenerationConfig.from_model_config(config), load_tokenizer(str(folder)).end_id
+    named = generation.eos_token_id
+    if end_id not in (named if isinstance(named, list) else [named]):
+        GenerationConfig(eos_token_id=end_id).save_pretrained(folder)

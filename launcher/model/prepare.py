@@ -17,19 +17,25 @@ from launcher.precision.fallback import fp32_modules, keep_in_fp32
 from launcher.precision.roles import find_blocks, find_modules
 from launcher.precision.tf32 import tf32_off
 
+Labels = torch.Tensor | None
 _MOST_GRAPHS = 64
 _BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
-def prepare_model(model: PreTrainedModel, plan: Plan) -> None:
-    """Afterwards `model(inputs, labels, grad_scale)` gives the sum of the counted tokens' losses."""
+def prepare_model(model: PreTrainedModel, plan: Plan, extra_fp32_layers: tuple[str, ...] = ()) -> None:
+    """Afterwards `model(inputs, labels, grad_scale)` gives the sum of the counted tokens' losses.
+
+    With None for labels it gives the logits. A second call replaces all that the first did.
+    """
+    for module in model.modules():
+        vars(module).pop("forward", None)
     if plan.fast_path and plan.shape.attention == "sdpa":
         use_causal_attention(model, plan.config.data.seq_len)
 
     # A module tied to an FP32-stored weight must cast its output back too.
     stored = set(plan.fp32_stored_parameters)
     sharing = [name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False) if name in stored]
-    layers = [*plan.fp32_layers, *sharing]
+    layers = [*plan.fp32_layers, *extra_fp32_layers, *sharing]
     keep_in_fp32(model, layers, dtype=DTYPES[plan.precision])
     for module in model.modules():
         # Some versions of transformers take the angles as a matrix product, and TF32 would round the positions.
@@ -38,7 +44,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan) -> None:
 
     _prepare_blocks(model, plan)
 
-    head = model.get_output_embeddings()
+    head: Any = model.get_output_embeddings()
     fp32_head = head in fp32_modules(model, {layer: find_modules(model, layer) for layer in layers}).values()
     if plan.fast_path and plan.shape.plain_head_reason is None:
         # As the head's forward, so that ZeRO-3 gathers its weight.
@@ -74,18 +80,22 @@ def _recompute(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 def _head_loss(
-    head: nn.Linear, fp32_logits: bool, hidden: torch.Tensor, labels: torch.Tensor, grad_scale: float
+    head: nn.Linear, fp32_logits: bool, hidden: torch.Tensor, labels: Labels, grad_scale: float
 ) -> torch.Tensor:
+    if labels is None:
+        return fp32_logits_of(head, hidden) if fp32_logits else hidden.to(head.weight.dtype) @ head.weight.t()
     return fused_head_loss(hidden, head.weight, labels, grad_scale, fp32_logits)
 
 
-def _fused_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: torch.Tensor, grad_scale: float) -> torch.Tensor:
+def _fused_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: Labels, grad_scale: float) -> torch.Tensor:
     hidden = model.base_model(input_ids=inputs, use_cache=False)[0]
     return model.get_output_embeddings()(hidden, labels, grad_scale)
 
 
-def _plain_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: torch.Tensor, grad_scale: float) -> torch.Tensor:
+def _plain_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: Labels, grad_scale: float) -> torch.Tensor:
     output = type(model).forward(model, input_ids=inputs, use_cache=False, return_dict=True)
+    if labels is None:
+        return output.logits
     loss = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
     # A mixture of experts' load-balancing term, a mean. It is no part of a validation loss.
     if model.training and (balance := output.get("aux_loss")) is not None:

@@ -100,7 +100,13 @@ class PretrainedWeights:
                 converter = deepcopy(self.transforms[first])
                 for stored, pattern in sources:
                     converter.add_tensor(first, stored, pattern, load(self.readers[stored]))
-                tensors = converter.convert(first, model=self.skeleton, config=self.skeleton.config)
+                try:
+                    tensors = converter.convert(first, model=self.skeleton, config=self.skeleton.config)
+                except (RuntimeError, ValueError) as error:
+                    raise Refusal(
+                        f"{self.where} has parts of {first} that are missing or do not fit together ({error}). "
+                        "Copy or download it again."
+                    ) from error
             for name, tensor in tensors.items():
                 tensor = tensor[0] if isinstance(tensor, list) else tensor
                 if tensor.shape != self.expected[name].shape:

@@ -54,7 +54,7 @@ def _constructed(skeleton: PreTrainedModel, seed: int, shape: torch.Size) -> dic
         return None if keep else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     torch.manual_seed(derive_seed(seed, *shape))
-    with register_module_parameter_registration_hook(drop_others):
+    with register_module_parameter_registration_hook(drop_others):  # type: ignore[arg-type]  # it may return one
         model = type(skeleton)(deepcopy(skeleton.config))
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
 

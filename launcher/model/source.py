@@ -122,6 +122,8 @@ def _shards(model: ModelConfig, index: Path) -> list[Path]:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Refusal(f"model.source: {index} is no index of shards ({error}). Copy or download it again.") from error
+    if not names:
+        raise Refusal(f"model.source: {index} is no index of shards (it lists none). Copy or download it again.")
     shards = {name: _locate(model, name) for name in names}
     if missing := [name for name, shard in shards.items() if shard is None]:
         raise Refusal(f"model.source: {index} lists {missing[0]}, which is missing. Copy or download it again.")

@@ -1,6 +1,8 @@
 """Casts the floating-point tensors in a module's arguments and results."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -14,7 +16,12 @@ def map_floats(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> 
     if isinstance(value, torch.Tensor):
         return function(value) if value.dtype in (*HALF, torch.float32) else value
     if isinstance(value, dict):
-        return type(value)(**{key: map_floats(function, item) for key, item in value.items()})
+        items = {key: map_floats(function, item) for key, item in value.items()}
+        if type(value) is dict:
+            return items
+        if is_dataclass(value):  # a transformers output
+            return type(value)(**items)
+        return defaultdict(value.default_factory, items) if isinstance(value, defaultdict) else type(value)(items)
     if type(value) in (tuple, list):
         return type(value)([map_floats(function, item) for item in value])
     if isinstance(value, tuple) and hasattr(value, "_fields"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial, wraps
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -124,7 +125,7 @@ def _feeding_fp32(model: nn.Module, wide: Modules, eager: Modules, fp32_residual
         for name, module in model.named_modules()
         if isinstance(module, nn.Sequential)
     ]
-    return names | {name for chain in chains for name, after in zip(chain, chain[1:], strict=False) if after in wide}
+    return names | {name for chain in chains for name, after in pairwise(chain) if after in wide}
 
 
 def _inner_norms(model: nn.Module, blocks: Modules) -> list[str]:

@@ -87,3 +87,12 @@ def gradients(model, loss):
 def distance(found, expected):
     found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
     return float((found - expected).norm() / expected.norm())
+
+
+def trainable(family, **changes):
+    """A stock model with room for the byte tokenizer, and no two weights alike."""
+    stock = stock_model(tiny_config(family, vocab_size=260, **changes))
+    with torch.no_grad():
+        for parameter in stock.parameters():
+            parameter += torch.randn_like(parameter) * 0.01
+    return stock

@@ -1,0 +1,67 @@
+"""Finds the module in which a forward pass overflows, and the FP32 layer that would hold it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.precision.casting import floats_in
+from launcher.precision.fallback import fp32_modules
+from launcher.precision.roles import find_blocks, find_modules, has_parameters, is_inside
+
+
+def find_overflow(model: nn.Module, forward: Callable[[], object]) -> str | None:
+    """Runs `forward` uncompiled, and names the first module to turn a finite input into an output that is not.
+
+    The model itself is named by the empty string.
+    """
+    inputs_finite: dict[str, bool] = {}
+    origins: list[str] = []
+
+    def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs_finite[name] = _is_finite((args, kwargs))
+
+    def leave(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if inputs_finite[name] and not _is_finite(output):
+            origins.append(name)
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(partial(leave, name)))
+        with torch.compiler.set_stance("force_eager"):
+            forward()
+    return origins[0] if origins else None
+
+
+def _is_finite(value: Any) -> bool:
+    """Of the first tensor only, which is the hidden state. A mask may hold infinities."""
+    return all(tensor.isfinite().all() for tensor in floats_in(value)[:1])
+
+
+def wider_layers(model: nn.Module, module: str, layers: Sequence[str]) -> list[str]:
+    """The FP32 layers, not yet among `layers`, that may hold what overflows in `module`, the cheapest first.
+
+    A module's own output may be too large to cast back, so its parents follow it, and then the residual stream.
+    """
+    blocks = find_blocks(model)
+    parts = module.split(".")
+    family = [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+    block = [name for name in family if name in blocks]
+    inner = [name for name in family if not any(b == name or is_inside(b, name) for b in blocks)]
+    wide = fp32_modules(model, {layer: find_modules(model, layer) for layer in layers})
+
+    def is_new(name: str) -> bool:
+        return not any(name == other or is_inside(name, other) for other in wide)
+
+    stream = ["residual"] if blocks and "residual" not in layers else []
+    weighted = [name for name in inner if has_parameters(model.get_submodule(name))]
+    return [*filter(is_new, weighted), *stream, *filter(is_new, block)]
+
+
+def with_layer(layers: Sequence[str], layer: str) -> tuple[str, ...]:
+    """Without those that the new one contains."""
+    return (*(other for other in layers if not is_inside(other, layer)), layer)
