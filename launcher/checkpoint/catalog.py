@@ -16,6 +16,8 @@ from launcher.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 SET_ASIDE = "set-aside"
+HEALTHY_AFTER_STEPS = 10
+"""Damage shows in the loss only later, so a checkpoint is trusted once it is this many steps old."""
 
 
 @dataclass(frozen=True)
@@ -112,9 +114,12 @@ def set_aside_after(root: Path, step: int) -> None:
             folder.rename(next(place for place in places if not place.exists()))
 
 
-def prune(root: Path, keep: int) -> None:
-    """Deletes all but the milestones and the `keep` newest."""
-    for checkpoint in list_checkpoints(root)[:-keep]:
+def prune(root: Path, keep: int, keep_healthy: bool) -> None:
+    """Deletes all but the milestones and the `keep` newest. `keep_healthy` spares all from the last healthy one on."""
+    checkpoints = list_checkpoints(root)
+    if keep_healthy:
+        keep = max(keep, 1 + sum(one.step > checkpoints[-1].step - HEALTHY_AFTER_STEPS for one in checkpoints))
+    for checkpoint in checkpoints[:-keep]:
         if not checkpoint.manifest.milestone:
             # Renamed first, so that a kill leaves no half checkpoint under a whole one's name.
             shutil.rmtree(checkpoint.path.rename(root / f".{checkpoint.path.name}.pruned"))

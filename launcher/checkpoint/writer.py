@@ -35,9 +35,11 @@ class CheckpointWriter:
         keep: int = 2,
         patience_s: float = 600,
         on_commit: Callable[[Manifest], None] = lambda manifest: None,
+        keep_healthy: bool = False,
     ) -> None:
         self._root, self._rank, self._world_size = root, rank, world_size
         self._keep, self._patience_s, self._on_commit = keep, patience_s, on_commit
+        self._keep_healthy = keep_healthy
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
@@ -107,7 +109,7 @@ class CheckpointWriter:
         draft.rename(final)
         _sync(self._root)
         self._on_commit(manifest)
-        prune(self._root, self._keep)
+        prune(self._root, self._keep, self._keep_healthy)
 
     def _wait_for(self, condition: Callable[[], bool]) -> bool:
         start = time.monotonic()

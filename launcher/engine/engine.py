@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from launcher.checkpoint.manifest import BUFFER, MASTER
+from launcher.checkpoint.manifest import BUFFER, MASTER, MOMENTS
 from launcher.checkpoint.slices import Slice
 from launcher.engine.state import parameter_slice, refresh_working_weights
+from launcher.model.prepare import prepare_model
+from launcher.plan.plan import Plan
 
 
 class Engine:
@@ -19,6 +21,7 @@ class Engine:
         self.deepspeed = deepspeed_engine
         self._optimizer = deepspeed_engine.optimizer
         self._zero = zero
+        self._extra_fp32_layers: tuple[str, ...] = ()
         self.device = device
         self.model: nn.Module = deepspeed_engine.module
         self.model.train()
@@ -57,6 +60,31 @@ class Engine:
         finally:
             self.model.train()
 
+    @torch.no_grad()
+    def rehearse(self, inputs: torch.Tensor, labels: torch.Tensor) -> None:
+        """A training forward pass that leaves no trace."""
+        buffers = [piece.tensors[BUFFER] for piece in self.buffer_slices()]  # such as running statistics
+        kept = [buffer.clone() for buffer in buffers]
+        self.deepspeed(inputs, labels, 1.0)
+        for buffer, values in zip(buffers, kept, strict=True):
+            buffer.copy_(values)
+
+    @torch.no_grad()
+    def logits(self, inputs: torch.Tensor) -> torch.Tensor:
+        self.model.eval()
+        try:
+            with torch.compiler.set_stance("force_eager"):  # another shape is not worth compiling for
+                return self.deepspeed(inputs, None, 1.0)
+        finally:
+            self.model.train()
+
+    def set_fp32_layers(self, plan: Plan, extra: tuple[str, ...]) -> None:
+        """From now on these compute in FP32, beside the plan's own."""
+        if extra != self._extra_fp32_layers:
+            self._extra_fp32_layers = extra
+            torch.compiler.reset()  # its graphs have the old layers built in
+            prepare_model(self.model, plan, extra)
+
     def slices(self) -> list[Slice]:
         """Views of this rank's share of every parameter's state. Call `refresh` after writing to them."""
         return [parameter_slice(self._optimizer, self._zero, *named) for named in self.model.named_parameters()]
@@ -81,6 +109,11 @@ class Engine:
                 self.model.get_buffer(name).copy_(tensor)
         assert not missing, f"no values for {sorted(missing)}"
         self.refresh(updates=0)
+
+    def clear_moments(self) -> None:
+        for state in self._optimizer.optimizer.state.values():
+            for moment in MOMENTS:
+                state[moment].zero_()
 
     def refresh(self, updates: int) -> None:
         """Brings the working weights into line with the masters, and tells Adam how many steps it has taken."""

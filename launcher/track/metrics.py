@@ -10,7 +10,7 @@ class StepMetrics:
     step: int
     """From 1."""
     attempt: int
-    """From 1; one more after each resume."""
+    """From 1; one more after each resume or rollback."""
     time: float
     """Seconds since the Unix epoch."""
     loss: float
@@ -31,3 +31,9 @@ class StepMetrics:
     """The most that any rank has held: allocated GPU memory, or resident memory on CPU."""
     val_loss: float | None = None
     val_perplexity: float | None = None
+    data_wait_s: float = 0.0
+    """The longest that any rank waited for its batch."""
+    clean_steps: int | None = None
+    """The loss scale's growth counter after this step; None outside fp16."""
+    skipped_steps: int = 0
+    """So far."""

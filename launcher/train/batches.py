@@ -45,12 +45,13 @@ class Batches:
 
     def draw(self, position: int) -> RankBatch:
         """For the step whose batch begins at this place in the sample order."""
-        batch = self._ahead[position].result() if position in self._ahead else self._read(position)
+        batch = self._ahead[position].result() if position in self._ahead else self.read(position)
         following = position + self._global_batch
-        self._ahead = {following: self._thread.submit(self._read, following)}
+        self._ahead = {following: self._thread.submit(self.read, following)}
         return batch
 
-    def _read(self, position: int) -> RankBatch:
+    def read(self, position: int) -> RankBatch:
+        """The same, without reading ahead."""
         share = self._global_batch // self._ranks.world_size
         start = position + self._ranks.rank * share
         return to_tensors(self._samples.train(range(start, start + share)), self._ranks.device)

@@ -1,6 +1,8 @@
 """What the loop and its callbacks work on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from transformers import PreTrainedConfig
 
 from launcher.data.samples import Samples
 from launcher.engine.engine import Engine
@@ -17,6 +19,7 @@ _SLOWEST_DISK_BYTES_PER_S = 5e6
 class Job:
     folder: RunFolder
     plan: Plan
+    model_config: PreTrainedConfig
     ranks: Ranks
     engine: Engine
     samples: Samples
@@ -25,6 +28,21 @@ class Job:
     attempt: int
     stopping: bool = False
     """The ranks have agreed to stop after this step."""
+    passed_over: list[tuple[int, int]] = field(default_factory=list)
+    """For each rollback, the places in the sample order that it leaves out."""
+
+    @property
+    def position(self) -> int:
+        """Where the next step's batch begins in the sample order."""
+        position = self.progress.sequences
+        for start, stop in sorted(self.passed_over):
+            if start - self.plan.config.train.global_batch < position < stop:
+                position = stop
+        return position
+
+    @property
+    def fp32_layers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.plan.fp32_layers, *self.progress.promoted]))
 
     @property
     def finished(self) -> bool:
@@ -34,3 +52,7 @@ class Job:
     def disk_time_s(self) -> float:
         """The longest that a rank may take over its share of a checkpoint."""
         return 12 * self.plan.shape.parameters / self.ranks.world_size / _SLOWEST_DISK_BYTES_PER_S
+
+    def log_event(self, kind: str, **fields: int) -> None:
+        if self.ranks.rank == 0:
+            self.folder.log_event(kind, step=self.progress.step, **fields)

@@ -4,6 +4,8 @@ import math
 import resource
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import islice
 
 import torch
 
@@ -17,20 +19,21 @@ Callback = Callable[[StepMetrics], StepMetrics]
 """Called on every rank after each step. It hands the step's figures on, and may add to them."""
 
 
-def train(job: Job, callbacks: Sequence[Callback]) -> None:
-    batches = Batches(job.samples, job.plan, job.ranks)
+def train(job: Job, step: Callable[[], StepMetrics], callbacks: Sequence[Callback]) -> None:
+    """`step` is `take_step`, inside whatever must act both before and after it."""
     while not (job.finished or job.stopping):
-        row = take_step(job, batches)
+        row = step()
         for callback in callbacks:
             row = callback(row)
 
 
 def take_step(job: Job, batches: Batches) -> StepMetrics:
-    started, before, engine = time.perf_counter(), job.progress, job.engine
+    started, before, engine = time.perf_counter(), replace(job.progress, sequences=job.position), job.engine
     step = before.step + 1
     batch = batches.draw(before.sequences)
+    data_wait_s = time.perf_counter() - started
     counted = max(1, round(job.ranks.sum(batch.counted)))
-    _seed(derive_seed(before.seed, step, job.ranks.rank), engine.device)
+    _seed_dropout(job)
 
     loss = torch.zeros((), device=engine.device)
     for inputs, labels in batch.split(job.plan.micro_batch, engine.device):
@@ -56,12 +59,25 @@ def take_step(job: Job, batches: Batches) -> StepMetrics:
         tokens_per_s=tokens_per_s,
         mfu=_mfu(job, tokens_per_s),
         peak_memory_bytes=round(job.ranks.max(_peak_memory_bytes(engine.device))),
+        data_wait_s=job.ranks.max(data_wait_s),
+        clean_steps=job.progress.loss_scale.clean_steps if job.progress.loss_scale else None,
+        skipped_steps=step - job.progress.updates,
     )
 
 
-def _seed(seed: int, device: torch.device) -> None:
+def rehearse_step(job: Job, batches: Batches, most_micro_batches: int | None = None) -> None:
+    """The next step's forward passes, for hooks to watch. It changes nothing."""
+    _seed_dropout(job)
+    micro_batches = batches.read(job.position).split(job.plan.micro_batch, job.engine.device)
+    for inputs, labels in islice(micro_batches, most_micro_batches):
+        job.engine.rehearse(inputs, labels)
+        job.watchdog.beat()
+
+
+def _seed_dropout(job: Job) -> None:
+    seed = derive_seed(job.progress.seed, job.progress.step + 1, job.ranks.rank)
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
+    if job.engine.device.type == "cuda":
         torch.cuda.manual_seed(seed)
 
 

@@ -19,7 +19,7 @@ def report_precision(job: Job) -> None:
     """Fails if a layer that was asked for in FP32 does not compute in it."""
     plan, engine = job.plan, job.engine
     tokens = torch.arange(min(_PROBE_TOKENS, plan.config.data.seq_len), device=engine.device)[None]
-    groups = observe(engine.model, plan.fp32_layers, lambda: engine.evaluate(tokens, tokens))
+    groups = observe(engine.model, job.fp32_layers, lambda: engine.evaluate(tokens, tokens))
     slices = engine.slices()
     state = {
         "masters": _type_names([piece.tensors[MASTER].dtype for piece in slices]),
@@ -28,13 +28,13 @@ def report_precision(job: Job) -> None:
         "reduction": _type_names([engine.reduction_dtype]),
     }
     if job.ranks.rank == 0:
-        rows = [asdict(group) | {"asked_for_fp32": group.name in plan.fp32_layers} for group in groups]
+        rows = [asdict(group) | {"asked_for_fp32": group.name in job.fp32_layers} for group in groups]
         job.folder.write_json(job.folder.precision_path, {"recipe": plan.precision, **state, "groups": rows})
     log.info(f"Precision in force ({plan.precision}), as seen on the built engine:\n{_table(groups)}")
     log.info("  " + ", ".join(f"{part.replace('_', ' ')} {dtype}" for part, dtype in state.items()))
 
     for group in groups:
-        if group.name in plan.fp32_layers and group.compute not in ("fp32", None):
+        if group.name in job.fp32_layers and group.compute not in ("fp32", None):
             raise RunFailure(
                 f"The FP32 layer `{group.name}` computes in {group.compute} in this model. "
                 "Name the module around it in precision.fp32_layers instead, or use precision=fp32."

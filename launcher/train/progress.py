@@ -22,6 +22,10 @@ class Progress:
     sequences: int = 0
     """Drawn so far: the place in the sample order."""
     tokens: int = 0
+    promoted: tuple[str, ...] = ()
+    """The layers that the guard has moved to FP32."""
+    recent_losses: tuple[float, ...] = ()
+    """What a spike is measured against."""
 
     @property
     def scale(self) -> float:
@@ -55,4 +59,6 @@ def resumed_progress(plan: Plan, stored: dict[str, Any]) -> Progress:
         seed=plan.config.train.seed,
         pace=saved.pace.with_budget(steps, saved.step, plan.config.optimizer),
         loss_scale=starting_scale(plan.loss_scale, saved.loss_scale),
+        promoted=tuple(saved.promoted) if plan.precision == "fp16" else (),  # no other format lacks the range
+        recent_losses=() if plan.config.data.allow_change else tuple(saved.recent_losses),
     )

@@ -22,6 +22,9 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return self.max(flag) > 0
 
+    def barrier(self) -> None:
+        self.max(0)
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order."""
         values = [None] * self.world_size

@@ -1,32 +1,32 @@
-"""Fills a new engine: from the run's own checkpoint, another run's, a pretrained model, or random weights."""
+"""Fills an engine: from the run's own checkpoint, another run's, a pretrained model, or random weights."""
 
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedConfig
 
 from launcher.checkpoint import catalog
 from launcher.checkpoint.catalog import Checkpoint
 from launcher.checkpoint.manifest import BUFFER, MASTER, MOMENTS
 from launcher.checkpoint.reader import CheckpointReader
-from launcher.errors import RunFailure
 from launcher.model.build import build_skeleton
 from launcher.model.pretrained import PretrainedWeights
 from launcher.model.random_weights import random_weights
 from launcher.model.source import is_pretrained, weight_files
 from launcher.train.job import Job
-from launcher.train.progress import resumed_progress
+from launcher.train.progress import fresh_progress, resumed_progress
 from launcher.train.schedule import learning_rate
 
 log = logging.getLogger(__name__)
 
 
-def start(job: Job, model_config: PreTrainedConfig) -> None:
-    """Sets the engine's state and `job.progress`."""
+def start(job: Job) -> None:
+    """Sets the engine's whole state, and `job.progress`."""
     config, root = job.plan.config, job.folder.checkpoints_path
-    skeleton = build_skeleton(model_config, config.model.attention)
+    job.progress = fresh_progress(job.plan)
+    job.engine.clear_moments()
+    skeleton = build_skeleton(job.model_config, config.model.attention)
     for name, buffer in skeleton.named_buffers():  # such as rotary frequencies, which no checkpoint holds
         job.engine.model.get_buffer(name).copy_(buffer)
 
@@ -38,12 +38,11 @@ def start(job: Job, model_config: PreTrainedConfig) -> None:
     elif config.init.checkpoint:
         checkpoint = _newest_whole(job, job.ranks.first(catalog.named_folders(config.init.checkpoint)))
         _load(job, checkpoint, everything=config.init.load == "all")
-        if job.finished:
-            raise RunFailure(f"{checkpoint.path} has spent this budget. Raise train.steps, or use init.load=weights.")
     elif is_pretrained(config.model):
         job.engine.load_weights(_beating(job, iter(PretrainedWeights(skeleton, weight_files(config.model)))))
     else:
         job.engine.load_weights(_beating(job, random_weights(skeleton, config.train.seed, job.engine.device)))
+    job.engine.set_fp32_layers(job.plan, job.progress.promoted)
 
     if job.ranks.rank == 0:
         catalog.set_aside_after(root, job.progress.step)  # the damaged ones

@@ -13,6 +13,7 @@ from launcher.train.failure import die
 
 _GRACE_S = 3
 """For the other ranks' watchdogs to write their stacks too."""
+_STDERR = 2
 _WAITING_IN = ("torch/distributed/", "launcher/train/ranks.py")
 
 
@@ -22,9 +23,9 @@ class Watchdog:
     def __init__(self, folder: RunFolder, rank: int, world_size: int, timeout_s: float) -> None:
         self._folder, self._rank, self._world_size, self._timeout_s = folder, rank, world_size, timeout_s
         self._ended = threading.Event()
-        self.beat()
 
     def __enter__(self) -> "Watchdog":
+        self.beat()
         self._stack_path(self._rank).unlink(missing_ok=True)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         return self
@@ -34,21 +35,29 @@ class Watchdog:
 
     def stop(self) -> None:
         self._ended.set()
+        faulthandler.cancel_dump_traceback_later()
 
     def beat(self) -> None:
-        self._deadline = time.monotonic() + self._timeout_s
+        self._expect_within(self._timeout_s)
 
     @contextmanager
     def allow(self, seconds: float) -> Iterator[None]:
         """For work that is known to be long, and shows no sign of life meanwhile."""
-        self._deadline = time.monotonic() + self._timeout_s + seconds
+        self._expect_within(self._timeout_s + seconds)
         yield
         self.beat()
+
+    def _expect_within(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        if not self._ended.is_set():
+            # A call that hangs while it holds the GIL stops our thread too. This timer needs no GIL.
+            faulthandler.dump_traceback_later(seconds + _GRACE_S + 2, exit=True, file=_STDERR)
 
     def _watch(self) -> None:
         while time.monotonic() < self._deadline:
             if self._ended.wait(0.5):
                 return
+        self.stop()
         with suppress(OSError), self._stack_path(self._rank).open("w") as file:
             faulthandler.dump_traceback(file)
         time.sleep(_GRACE_S)

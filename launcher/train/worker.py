@@ -5,12 +5,12 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 
 import torch
 
 from launcher.data.corpus import Corpus
 from launcher.data.samples import Samples
-from launcher.engine.setup import join_ranks
 from launcher.errors import RunFailure
 from launcher.model.describe import describe
 from launcher.model.source import read_saved_config
@@ -19,16 +19,21 @@ from launcher.plan.plan import Plan
 from launcher.plan.planner import make_plan
 from launcher.render.deepspeed import deepspeed_config
 from launcher.run_folder import RunFolder
+from launcher.train.batches import Batches
+from launcher.train.callbacks.numerics import measured_step
+from launcher.train.callbacks.overflow import guarded_step
 from launcher.train.callbacks.saving import Saving
 from launcher.train.callbacks.skips import SkipLimit
+from launcher.train.callbacks.spikes import SpikeGuard
 from launcher.train.callbacks.stopping import Stopping
 from launcher.train.callbacks.tracking import Tracking
 from launcher.train.callbacks.validation import Validation
+from launcher.train.guard import GuardStop
 from launcher.train.job import Job
 from launcher.train.loop import train
+from launcher.train.node_check import join_checked
 from launcher.train.precision_report import report_precision
 from launcher.train.progress import fresh_progress
-from launcher.train.ranks import Ranks
 from launcher.train.start import start
 from launcher.train.watchdog import Watchdog
 
@@ -40,37 +45,69 @@ def run(folder: RunFolder, signalled: threading.Event) -> None:
     """Trains until the budget is spent, the stop file appears or `signalled` is set on any rank."""
     with open_job(folder) as job:
         report_precision(job)
-        _log_event(job, "start", steps=job.progress.pace.steps)
-        with closing(Tracking(job)) as tracking, closing(Saving(job)) as saving:
-            train(job, [Stopping(job, signalled), Validation(job), tracking, SkipLimit(job), saving])
-            _log_event(job, "finish" if job.finished else "stop")
-            job.watchdog.stop()  # W&B may take its time over the last rows
+        job.log_event("start", steps=job.progress.pace.steps)
+        try:
+            with closing(Tracking(job)) as tracking, closing(Saving(job)) as saving:
+                _train(job, signalled, tracking, saving)
+        except GuardStop:
+            job.folder.request_stop()  # so that the launcher does not start it again
+            job.ranks.barrier()  # or the first rank to fail would cut rank 0's alert short
+            raise
+
+
+def _train(job: Job, signalled: threading.Event, tracking: Tracking, saving: Saving) -> None:
+    batches, announce = Batches(job.samples, job.plan, job.ranks), tracking.announce
+    step = partial(guarded_step, job, batches, partial(measured_step, job, batches, tracking), announce)
+    guards = [SkipLimit(job), SpikeGuard(job, saving, announce)]
+    try:
+        train(job, step, [Stopping(job, signalled), Validation(job), tracking, *guards, saving])
+    except GuardStop as stop:
+        announce(stop.action)
+        if stop.action.layers:  # its remedy goes on from these very weights
+            saving.save()
+        saving.wait()
+        raise
+    job.log_event("finish" if job.finished else "stop")
+    job.watchdog.stop()  # W&B may take its time over the last rows
 
 
 @contextmanager
-def open_job(folder: RunFolder) -> Iterator[Job]:
-    """The run as its next step finds it."""
-    config, model_config = folder.read_config(), read_saved_config(folder.model_path)
-    plan = make_plan(config, describe(config, model_config))
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    _check_launch(folder, plan, world_size)
+def open_job(folder: RunFolder, plan: Plan | None = None) -> Iterator[Job]:
+    """The run as its next step finds it, under its own plan unless another is given."""
+    model_config = read_saved_config(folder.model_path)
+    plan = plan or read_plan(folder)
+    config, rank = plan.config, int(os.environ["RANK"])
     samples = Samples(
         Corpus(**folder.read_provenance()["corpus"]), config.data, config.train.seed, plan.shape.vocab_size
     )
     try:
-        with Watchdog(folder, rank, world_size, config.cluster.timeout_s) as watchdog:
+        with Watchdog(folder, rank, plan.world_size, config.cluster.timeout_s) as watchdog:
             with watchdog.allow(_START_UP_S):
-                ranks = Ranks(join_ranks(config.hardware.device, _COLLECTIVE_TIMEOUT_S))
+                ranks = join_checked(folder, config, _COLLECTIVE_TIMEOUT_S)
                 from launcher.engine.build import build_engine  # DeepSpeed picks its device when first imported
 
                 engine = build_engine(plan, model_config, ranks.device)
             with closing(engine):
                 attempt = ranks.first(folder.attempt()) + 1
-                job = Job(folder, plan, ranks, engine, samples, watchdog, fresh_progress(plan), attempt)
-                start(job, model_config)
+                job = Job(folder, plan, model_config, ranks, engine, samples, watchdog, fresh_progress(plan), attempt)
+                job.passed_over = ranks.first(_passed_over(folder) if rank == 0 else None)
+                start(job)
                 yield job
     except torch.OutOfMemoryError as error:
         raise RunFailure(f"{str(error).splitlines()[0]}\n{out_of_memory_advice(plan)}") from error
+
+
+def read_plan(folder: RunFolder) -> Plan:
+    """Fails if the workers were not started as it says."""
+    config = folder.read_config()
+    plan = make_plan(config, describe(config, read_saved_config(folder.model_path)))
+    _check_launch(folder, plan, int(os.environ["WORLD_SIZE"]))
+    return plan
+
+
+def _passed_over(folder: RunFolder) -> list[tuple[int, int]]:
+    """From the events, since a rollback must outlast the checkpoint that it went back to."""
+    return [tuple(event["passed_over"]) for event in folder.read_events() if "passed_over" in event]
 
 
 def _check_launch(folder: RunFolder, plan: Plan, world_size: int) -> None:
@@ -84,8 +121,3 @@ def _check_launch(folder: RunFolder, plan: Plan, world_size: int) -> None:
             f"{folder.deepspeed_path} does not follow from config.yaml, so one of them would be ignored. "
             "Change settings with `halfstep resume RUN KEY=VALUE`, which writes both."
         )
-
-
-def _log_event(job: Job, kind: str, **fields: int) -> None:
-    if job.ranks.rank == 0:
-        job.folder.log_event(kind, step=job.progress.step, **fields)

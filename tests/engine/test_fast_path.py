@@ -9,6 +9,8 @@ from torch._dynamo.utils import counters  # the only record of graphs and breaks
 from torch.utils._python_dispatch import TorchDispatchMode  # the documented way in, despite its name
 
 from launcher.track.jsonl import read_metrics
+from launcher.train.batches import Batches
+from launcher.train.loop import take_step
 from launcher.train.worker import open_job
 from tests.support.reference import check_against_reference
 from tests.support.runs import ALL_ROLES, SENSITIVE, new_run, on_run_ranks, work
@@ -32,7 +34,8 @@ def work_counting_graphs(folder, backend):
 )
 def test_the_fast_path_is_compiled_and_right(tmp_path, backend, settings, graphs):
     """Alike blocks share one graph for training and one for validation, and the loss has one."""
-    folder = new_run(tmp_path, *SENSITIVE, *FAST, *settings)
+    # At SENSITIVE's own rate three layers are chaotic: fp16 drifts from FP32 on the plain path too.
+    folder = new_run(tmp_path, *SENSITIVE, "optimizer.lr=0.2", *FAST, *settings)
     for compiled, breaks in on_run_ranks(folder, work_counting_graphs, backend):
         assert 3 <= compiled <= graphs
         assert not breaks
@@ -52,6 +55,8 @@ class HostReads(TorchDispatchMode):
 def host_reads(folder):
     tokens = torch.arange(16).repeat(3, 1)
     with patch.object(torch, "compile", lambda function, **_: function), open_job(folder) as job:
+        # In its first step ZeRO-3 checks that the ranks call their modules in one order.
+        take_step(job, Batches(job.samples, job.plan, job.ranks))
         with HostReads() as in_micro_batches:
             for _ in range(2):
                 job.engine.accumulate(tokens, tokens, 100, job.progress.scale)
@@ -78,7 +83,7 @@ def largest_saved_weight_after_forward(folder):
         return [tuple(t.shape) for t in saved if sorted(t.shape) == [32, 50]]
 
 
-@pytest.mark.parametrize("settings", [FAST, ["precision.extra_fp32_layers=[*.mlp]"], []])
+@pytest.mark.parametrize("settings", [[], FAST, [*FAST, "precision.extra_fp32_layers=[*.mlp]"]])
 def test_zero3_lets_go_of_gathered_weights_after_the_forward_pass(tmp_path, settings):
     folder = new_run(tmp_path, *settings, "precision=bf16", "parallel.zero=3")
     assert on_run_ranks(folder, largest_saved_weight_after_forward) == [[], []]

@@ -8,11 +8,9 @@ from torch.amp import GradScaler
 from torch.optim import SGD
 
 from launcher.config.schema import LossScaleConfig
-from launcher.errors import RunFailure
-from launcher.track.jsonl import read_metrics
 from launcher.train.loss_scale import LossScale, starting_scale
-from tests.support.reference import check_against_reference, reference_model
-from tests.support.runs import QUICK, SENSITIVE, new_run, train
+from tests.support.reference import check_against_reference
+from tests.support.runs import SENSITIVE, new_run, train
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
@@ -66,15 +64,3 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale_until_training_goes_on(
     assert [row["loss_scale"] for row in rows[: skips + 1]] == [2 ** (32 - n) for n in range(skips + 1)]
     assert all(row["grad_norm"] is None and math.isfinite(row["loss"]) for row in rows[:skips])
     check_against_reference(folder, rows)
-
-
-def test_endless_skips_end_the_run_with_the_cause(tmp_path):
-    model = reference_model(new_run(tmp_path / "shape"))
-    for name in ("gate_proj", "up_proj"):
-        model.get_submodule(f"model.layers.1.mlp.{name}").weight.data *= 5000
-    model.save_pretrained(tmp_path / "model")
-    settings = [f"model.source={tmp_path / 'model'}", "precision=fp16", "precision.loss_scale.initial=4"]
-    folder = new_run(tmp_path / "run", *settings, "train.steps=50", base=QUICK)
-    with pytest.raises(RunFailure, match="forward pass overflows, which no loss scale can cure"):
-        train(folder)
-    assert len(read_metrics(folder.metrics_path)) in (11, 12)

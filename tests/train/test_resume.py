@@ -55,7 +55,7 @@ def test_on_the_same_layout_a_resume_is_exact(tmp_path, layout):
     corpus.write_text("".join(f"{n} squared is {n * n}.\n" for n in range(30)))
     settings = [*layout.split(), f"data.path={corpus}", "data.validation_share=0.1", "train.steps=8"]
     settings += ["model.config.attention_dropout=0.3", "optimizer.warmup_share=0.75", "train.micro_batch=3"]
-    settings += [f"precision.loss_scale.initial={2**18}", "precision.loss_scale.window=4"] * ("fp16" in layout)
+    settings += [f"precision.loss_scale.initial={2**19}", "precision.loss_scale.window=4"] * ("fp16" in layout)
     whole = new_run(tmp_path / "whole", *settings, "checkpoint.every=4")
     expected = train(whole)
     assert expected[3]["tokens"] > corpus.stat().st_size

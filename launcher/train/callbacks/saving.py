@@ -15,7 +15,7 @@ _LAST_CHANCE_S = 2
 class Saving:
     def __init__(self, job: Job) -> None:
         self._job, self._config = job, job.plan.config.checkpoint
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), job.progress.step
         self._patience_s = job.plan.config.cluster.timeout_s + job.disk_time_s
         self._writer = CheckpointWriter(
             job.folder.checkpoints_path,
@@ -24,28 +24,44 @@ class Saving:
             self._config.keep,
             self._patience_s,
             self._log_commit,
+            keep_healthy=job.plan.config.guard.on_spike == "rollback",
         )
 
     def __call__(self, row: StepMetrics) -> StepMetrics:
         job, config = self._job, self._config
-        if not config.enabled:
+        if row.attempt != job.attempt:  # rolled back, to a step that is on disk
+            self._saved_step = job.progress.step
             return row
         self._writer.raise_if_failed()
         last = job.finished or job.stopping
-        milestone = _is_multiple(row.step, config.milestone_every)
-        if last or milestone or _is_multiple(row.step, config.every) or self._is_time():
-            buffers = job.engine.buffer_slices() if job.ranks.rank == 0 else []
-            with job.watchdog.allow(2 * self._patience_s):  # the writer has limits of its own, which name the cause
-                self._writer.save(row.step, [*job.engine.slices(), *buffers], asdict(job.progress), milestone)
-                if last:
-                    self._writer.wait()
-            self._saved_at = time.monotonic()
+        if last or _is_multiple(row.step, config.every) or self._is_milestone() or self._is_time():
+            self.save()
+        if last:
+            self.wait()
         return row
+
+    def save(self) -> None:
+        """Starts to save the run as it stands, unless that is done already."""
+        job, step = self._job, self._job.progress.step
+        if not self._config.enabled or step == self._saved_step:
+            return
+        self.wait()
+        buffers = job.engine.buffer_slices() if job.ranks.rank == 0 else []
+        with job.watchdog.allow(job.disk_time_s):
+            self._writer.save(step, [*job.engine.slices(), *buffers], asdict(job.progress), self._is_milestone())
+        self._saved_at, self._saved_step = time.monotonic(), step
+
+    def wait(self) -> None:
+        with self._job.watchdog.allow(self._patience_s):  # the writer has limits of its own, which name the cause
+            self._writer.wait()
 
     def close(self) -> None:
         """After an error, a save that is nearly done gets a moment to finish."""
         with suppress(Exception):
             self._writer.wait(_LAST_CHANCE_S)
+
+    def _is_milestone(self) -> bool:
+        return _is_multiple(self._job.progress.step, self._config.milestone_every)
 
     def _is_time(self) -> bool:
         minutes = self._config.every_minutes  # the ranks' clocks differ, so they vote

@@ -1,10 +1,9 @@
 """Ends a run whose steps keep being skipped. DeepSpeed would skip them for ever."""
 
-import math
 from collections import deque
 
-from launcher.errors import RunFailure
 from launcher.track.metrics import StepMetrics
+from launcher.train.guard import GuardAction, GuardStop
 from launcher.train.job import Job
 
 MOST_SKIPS = 10
@@ -23,20 +22,16 @@ class SkipLimit:
         can_fall = scaling is not None and scaling.dynamic and row.loss_scale > scaling.min
         self._recent.append(row.skipped and not can_fall)
         if sum(self._recent) >= MOST_SKIPS:
-            raise RunFailure(
+            message = (
                 f"Step {row.step}: {MOST_SKIPS} of the last {len(self._recent)} steps were skipped, because their "
                 f"gradients were not finite. {self._remedy(row)}"
             )
+            raise GuardStop(GuardAction(row.step, "skips", "stop", message))
         return row
 
     def _remedy(self, row: StepMetrics) -> str:
         if self._job.plan.precision != "fp16":
             return "Lower optimizer.lr, or look for damage in the data or the starting weights."
-        if not math.isfinite(row.loss):
-            return (
-                "The forward pass overflows, which no loss scale can cure. "
-                "Use precision=bf16, or add the layer to precision.extra_fp32_layers."
-            )
         if row.loss_scale > 1:
             return f"The loss scale may not fall below {row.loss_scale:.0f}. Allow it to in precision.loss_scale."
         return "They overflow even unscaled. Use precision=bf16, or lower optimizer.lr."

@@ -1,28 +1,48 @@
-"""Hands each step's figures to metrics.jsonl, the terminal and W&B."""
+"""Hands each step's figures, and the guard's actions, to the run folder, the terminal and W&B."""
 
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from launcher.json_files import append_row
 from launcher.track.console import ConsoleSink
 from launcher.track.jsonl import JsonlSink
 from launcher.track.metrics import StepMetrics
 from launcher.track.sink import Sink
 from launcher.track.wandb import WandbSink
+from launcher.train.guard import GuardAction
 from launcher.train.job import Job
+
+log = logging.getLogger(__name__)
 
 
 class Tracking:
     def __init__(self, job: Job) -> None:
-        folder = job.folder
+        self._job, folder = job, job.folder
         self._sinks: list[Sink] = []
         if job.ranks.rank == 0:
-            self._sinks = [
-                JsonlSink(folder.metrics_path),
-                ConsoleSink(job.progress.pace.steps, job.progress.step + 1),
-                WandbSink(job.plan.config, folder.path, folder.read_provenance()["wandb_run_id"], folder.read_plan()),
-            ]
+            run_id = folder.read_provenance()["wandb_run_id"]
+            self._wandb = WandbSink(job.plan.config, folder.path, run_id, folder.read_plan())
+            console = ConsoleSink(job.progress.pace.steps, job.progress.step + 1)
+            self._sinks = [JsonlSink(folder.metrics_path), console, self._wandb]
 
     def __call__(self, row: StepMetrics) -> StepMetrics:
         for sink in self._sinks:
             sink.log(row)
         return row
+
+    def log_numerics(self, row: dict[str, Any]) -> None:
+        """On rank 0 only."""
+        append_row(self._job.folder.numerics_path, row)
+        self._wandb.log_numerics(row)
+
+    def announce(self, action: GuardAction) -> None:
+        if self._job.ranks.rank != 0:
+            return
+        if action.action != "stop":  # the launcher prints that one, last
+            log.warning(f"guard: {action.message}")
+        self._job.folder.log_event("guard", **{key: item for key, item in asdict(action).items() if item is not None})
+        self._wandb.alert(f"{action.cause} at step {action.step}: {action.action}", action.message)
 
     def close(self) -> None:
         for sink in self._sinks:

@@ -1,0 +1,76 @@
+"""The guard against loss spikes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from statistics import median
+
+from launcher.checkpoint import catalog
+from launcher.checkpoint.catalog import HEALTHY_AFTER_STEPS
+from launcher.track.metrics import StepMetrics
+from launcher.train.callbacks.saving import Saving
+from launcher.train.guard import Announce, GuardAction, GuardStop
+from launcher.train.job import Job
+from launcher.train.start import start
+
+_HISTORY_STEPS = 50
+_LEVEL_STEPS = 10
+_LEAST_RISE = 0.2
+
+
+def spike_limit(losses: Sequence[float], factor: float) -> float:
+    """Their recent level, plus `factor` times their usual change from step to step, which a trend hardly inflates."""
+    if len(losses) < _LEVEL_STEPS:
+        return math.inf
+    change = median(abs(later - earlier) for earlier, later in pairwise(losses))
+    return median(losses[-_LEVEL_STEPS:]) + max(factor * change, _LEAST_RISE)
+
+
+class SpikeGuard:
+    def __init__(self, job: Job, saving: Saving, announce: Announce) -> None:
+        self._job, self._saving, self._announce = job, saving, announce
+        self._config = job.plan.config.guard
+
+    def __call__(self, row: StepMetrics) -> StepMetrics:
+        job, factor = self._job, self._config.spike_factor
+        if not math.isfinite(row.loss):
+            return row
+        losses = job.progress.recent_losses
+        job.progress = replace(job.progress, recent_losses=(*losses, row.loss)[-_HISTORY_STEPS:])
+        if row.loss <= (limit := spike_limit(losses, factor)):
+            return row
+        what = f"Step {row.step}: the loss has spiked to {row.loss:.4g}, past the limit of {limit:.4g}."
+        if self._config.on_spike == "warn":
+            if losses[-1] <= spike_limit(losses[:-1], factor):  # once a spike
+                self._announce(GuardAction(row.step, "spike", "warn", what))
+        elif self._config.on_spike == "stop":
+            remedy = "`halfstep resume` with guard.on_spike=rollback or warn, or with a lower optimizer.lr."
+            raise GuardStop(GuardAction(row.step, "spike", "stop", f"{what} {remedy}"))
+        elif len(job.passed_over) >= self._config.max_rollbacks:
+            remedy = "`halfstep resume` with a lower optimizer.lr, or with a higher guard.max_rollbacks."
+            spent = f"The run has had all of its {self._config.max_rollbacks} rollbacks."
+            raise GuardStop(GuardAction(row.step, "spike", "stop", f"{what} {spent} {remedy}"))
+        else:
+            self._roll_back(row.step, what)
+        return row
+
+    def _roll_back(self, step: int, what: str) -> None:
+        job, root = self._job, self._job.folder.checkpoints_path
+        end = job.progress.sequences
+        suspects = (max(0, end - HEALTHY_AFTER_STEPS * job.plan.config.train.global_batch), end)
+        self._saving.wait()
+        job.ranks.barrier()
+        if job.ranks.rank == 0:
+            # If none is old enough, the oldest is still better than losing the whole run.
+            oldest = [checkpoint.step for checkpoint in catalog.list_checkpoints(root)[:1]]
+            catalog.set_aside_after(root, max([step - HEALTHY_AFTER_STEPS, *oldest]))
+        job.attempt += 1
+        start(job)
+        job.passed_over.append(suspects)
+        message = (
+            f"{what} The run goes back to step {job.progress.step}, "
+            f"and will leave out the batches of steps {max(1, step - HEALTHY_AFTER_STEPS + 1)} to {step}."
+        )
+        self._announce(GuardAction(step, "spike", "rollback", message, to_step=job.progress.step, passed_over=suspects))
+        job.log_event("start", steps=job.progress.pace.steps)
