@@ -1,0 +1,17 @@
+"""`halfstep report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders. Several are overlaid.")]
+Out = Annotated[Path, typer.Option("--out", metavar="FILE.html", help="The page to write.")]
+
+
+def report(runs: Runs, out: Out = Path("report.html")) -> None:
+    """Write one HTML page that opens offline: curves, numerics, precision and the plan."""
+    from launcher.report.page import write_report
+
+    write_report(runs, out)
+    print(f"Wrote {out}")

@@ -1,0 +1,147 @@
+"""Where each layer's values lie among the exponents, against the formats' limits."""
+
+import math
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from launcher.formats import FORMATS
+from launcher.report.style import ALARM, FAINT, GRID, TEMPLATE, as_text, title
+from launcher.track.numerics import SIDES, measured
+
+FP16, BF16 = FORMATS["fp16"], FORMATS["bf16"]
+RARE_SHARE = 1e-3
+"""The axis ends where no layer has this share of its values. Smaller values count towards its first column."""
+APART = 3
+"""Columns between the exponents and those for zero and for non-finite values."""
+ROW_PX, MOST_PX = 13, 900
+COLOURS = [[0, "#e0e7ff"], [0.04, "#a5b4fc"], [0.25, "#6366f1"], [0.6, "#3730a3"], [1, "#1e1b4b"]]
+DOMAINS = {"activations": (0, 0.485), "gradients": (0.515, 1)}
+TITLES = {"activations": "Activations", "gradients": "Gradients, times the loss scale"}
+
+
+def heatmap_figure(snapshots: list[dict[str, Any]]) -> go.Figure:
+    """Two traces a snapshot, and a slider that chooses among them. It starts at the last."""
+    names = list(dict.fromkeys(name for row in snapshots for name in row["layers"]))
+    height = min(max(ROW_PX * len(names), 160), MOST_PX)
+    labels = [as_text(name) for name in names]
+    layout: dict[str, Any] = {"annotations": [], "shapes": []}
+    traces = []
+    for side, suffix in zip(SIDES, ("", "2"), strict=True):
+        low, high = _span([stats for row in snapshots for stats in measured(row, side).values()])
+        axis = f"x{suffix}"
+        for row in snapshots:
+            shares = _shares([row["layers"].get(name, {}).get(side) for name in names], low, high)
+            traces.append(
+                {"type": "heatmap", "z": shares, "x0": low - APART + 0.5, "dx": 1, "y": labels, "xaxis": axis}
+                | {"coloraxis": "coloraxis", "visible": row is snapshots[-1], "hoverongaps": False}
+                | {"hovertemplate": "%{y}<br>%{z:.3~%} of its values<extra></extra>"}
+            )
+        layout[f"xaxis{suffix}"] = _exponent_axis(low, high) | {"domain": DOMAINS[side], "anchor": "y"}
+        layout["annotations"].append(title(TITLES[side], DOMAINS[side][0], 1 + 34 / height))
+        _draw_limits(layout, axis, low, high)
+    steps = [
+        {"label": _label(row), "method": "restyle", "args": ["visible", [other is row for other in snapshots] * 2]}
+        for row in snapshots
+    ]
+    slider = {"steps": steps, "active": len(steps) - 1, "y": 0, "pad": {"t": 30}, "currentvalue": {"prefix": "step "}}
+    bar = {"tickformat": ".0%", "thickness": 10, "lenmode": "pixels", "len": 150, "y": 1, "yanchor": "top", "x": 1}
+    layout |= {
+        "template": TEMPLATE,
+        "height": height + 180,
+        "margin": {"l": 8, "r": 8, "t": 60, "b": 120},
+        "yaxis": {"type": "category", "autorange": "reversed", "showgrid": False, "tickfont": {"size": 10}},
+        "coloraxis": {"colorscale": COLOURS, "cmin": 0, "cmax": 0.4, "colorbar": bar | {"outlinewidth": 0}},
+        "sliders": [slider | {"bordercolor": FAINT, "bgcolor": GRID, "font": {"size": 11}}],
+    }
+    return go.Figure(traces, layout)
+
+
+def _label(row: dict[str, Any]) -> str:
+    return f"{row['step']:,}" + (" (superseded)" if row["superseded"] else "")
+
+
+def _span(layers: list[dict[str, Any]]) -> tuple[int, int]:
+    """The first and last exponent shown. fp16's limits are always in sight."""
+    low, high = FP16.lowest_exponent - 2, FP16.highest_exponent + 2
+    for stats in layers:
+        if counts := stats["exponent_counts"]:
+            common = next(
+                (place for place, n in enumerate(counts) if n >= RARE_SHARE * stats["count"]), len(counts) - 1
+            )
+            low = min(low, stats["lowest_exponent"] + common)
+            high = max(high, stats["lowest_exponent"] + len(counts) - 1)
+    return low, high
+
+
+def _shares(layers: list[dict[str, Any] | None], low: int, high: int) -> np.ndarray:
+    """A row a layer: zero, a gap, the exponents from `low` to `high`, a gap, non-finite. NaN where there are none."""
+    grid = np.zeros((len(layers), high - low + 1 + 2 * APART), np.float32)
+    for shares, stats in zip(grid, layers, strict=True):
+        if stats and stats["count"]:
+            if counts := stats["exponent_counts"]:
+                columns = np.maximum(stats["lowest_exponent"] + np.arange(len(counts)) - low, 0) + APART
+                np.add.at(shares, columns, np.array(counts) / stats["count"])
+            shares[0], shares[-1] = stats["zero_share"], stats["non_finite"] / stats["count"]
+    return np.where(grid > 0, grid, np.float32("nan"))
+
+
+def _exponent_axis(low: int, high: int) -> dict[str, Any]:
+    every = 8 * math.ceil((high - low) / 72)
+    powers = [power for power in range(low + every // 4, high) if power % every == 0]
+    return {
+        "tickvals": [low - APART + 0.5, *powers, high + APART + 0.5],
+        "ticktext": ["0", *(f"2<sup>{power}</sup>" for power in powers), "inf"],
+        "range": [low - APART - 0.5, high + APART + 1.5],
+        "tickangle": 0,
+        "showline": True,
+    }
+
+
+def _draw_limits(layout: dict[str, Any], axis: str, low: int, high: int) -> None:
+    """bf16's normal range is FP32's too. A limit beyond the axis is named at its end."""
+    limits = [
+        (FP16.lowest_exponent, "fp16 smallest", ALARM, "solid", "center", 0),
+        (FP16.lowest_normal_exponent, "fp16 normal", ALARM, "dot", "center", 0),
+        (FP16.highest_exponent + 1, "fp16 largest", ALARM, "solid", "center", 0),
+        (
+            BF16.lowest_normal_exponent,
+            f"bf16, fp32 normal: 2<sup>{BF16.lowest_normal_exponent}</sup>",
+            FAINT,
+            "dot",
+            "left",
+            14,
+        ),
+        (
+            BF16.highest_exponent + 1,
+            f"bf16, fp32 largest: 2<sup>{BF16.highest_exponent + 1}</sup>",
+            FAINT,
+            "solid",
+            "right",
+            14,
+        ),
+    ]
+    for exponent, text, colour, dash, anchor, lift_px in limits:
+        if low <= exponent <= high + 1:
+            line = {"color": colour, "width": 1.2, "dash": dash}
+            layout["shapes"].append(
+                {
+                    "type": "line",
+                    "xref": axis,
+                    "x0": exponent,
+                    "x1": exponent,
+                    "yref": "paper",
+                    "y0": 0,
+                    "y1": 1,
+                    "line": line,
+                }
+            )
+        elif exponent < low:
+            exponent, text = low - APART, f"← {text}"
+        else:
+            exponent, text = high + APART + 1, f"{text} →"
+        place = {"xref": axis, "x": exponent, "xanchor": anchor, "yref": "paper", "y": 1, "yanchor": "bottom"}
+        layout["annotations"].append(
+            {"text": text, "showarrow": False, "font": {"size": 10, "color": colour}, "yshift": lift_px, **place}
+        )

@@ -1,0 +1,58 @@
+"""A few rows of numerics.jsonl, found by bisection: the file can hold gigabytes."""
+
+import mmap
+from bisect import bisect_right
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+MOST_ROWS = 24
+FEWEST_ROWS = 4
+SPREAD_BYTES = 3 << 20
+"""Sets how many rows are spread over the run, so that a deep model's page stays small."""
+
+
+class _Header(msgspec.Struct):
+    attempt: int
+    step: int
+
+
+class _Line(NamedTuple):
+    place: tuple[int, int]
+    """Attempt and step. A step goes back after a rollback, but this pair never does."""
+    start: int
+    end: int
+
+
+def read_snapshots(path: Path, incidents: Sequence[tuple[int, int]] = ()) -> list[dict[str, Any]]:
+    """Rows spread evenly from the first to the last, and the last one up to each (attempt, step) in `incidents`."""
+    if not path.exists() or not path.stat().st_size:
+        return []
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+
+        def place(offset: int) -> tuple[int, int]:
+            line = _line_at(data, offset)
+            return line.place if line else (0, 0)
+
+        if (last := _line_at(data, len(data) - 1)) is None:
+            return []
+        count = min(max(SPREAD_BYTES // (last.end - last.start), FEWEST_ROWS), MOST_ROWS)
+        offsets = [last.start * number // (count - 1) for number in range(count)]
+        offsets += [bisect_right(range(len(data)), incident, key=place) - 1 for incident in incidents]
+        lines = {line.place: line for offset in sorted(offsets) if (line := _line_at(data, offset))}
+        return [msgspec.json.decode(data[line.start : line.end]) for line in lines.values()]
+
+
+def _line_at(data: mmap.mmap, offset: int) -> _Line | None:
+    """The row that holds this byte or, if a kill tore that one, the nearest whole row before it."""
+    while offset >= 0:
+        start = data.rfind(b"\n", 0, offset) + 1
+        end = data.find(b"\n", offset) + 1 or len(data)
+        try:
+            header = msgspec.json.decode(data[start:end], type=_Header)
+            return _Line((header.attempt, header.step), start, end)
+        except msgspec.DecodeError:
+            offset = start - 1
+    return None

@@ -1,0 +1,34 @@
+"""What the page's charts have in common."""
+
+import html
+from typing import Any
+
+INK = "#1e293b"
+FAINT = "#64748b"
+GRID = "#e8edf3"
+ALARM = "#dc2626"
+ACTION = "#ea580c"
+FONT = "Inter, system-ui, sans-serif"
+
+_AXIS = {"gridcolor": GRID, "linecolor": "#cbd5e1", "zeroline": False, "automargin": True, "tickfont": {"color": FAINT}}
+TEMPLATE = {
+    "layout": {
+        "font": {"family": FONT, "size": 12, "color": INK},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "hoverlabel": {"font": {"family": FONT}, "align": "left", "namelength": -1},
+        "xaxis": _AXIS,
+        "yaxis": _AXIS,
+    }
+}
+
+
+def as_text(text: str) -> str:
+    """Plotly reads tags in every label, links among them."""
+    return html.escape(text, quote=False)
+
+
+def title(text: str, x: float, y: float) -> dict[str, Any]:
+    """A panel's heading, whose lower left corner is at this place on the figure."""
+    place = {"x": x, "y": y, "xref": "paper", "yref": "paper", "xanchor": "left", "yanchor": "bottom"}
+    return {"text": f"<b>{text}</b>", "showarrow": False, "font": {"size": 13}, **place}

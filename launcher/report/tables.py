@@ -1,0 +1,132 @@
+"""The page's tables, as rows of plain text under a heading row."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from launcher.plan.memory import format_bytes
+from launcher.report.run import Run
+from launcher.track.numerics import SIDES, measured
+
+Table = list[list[str]]
+
+MOST_EVENTS = 200
+CLOSEST_LAYERS = 3
+ENDINGS = {"finish": "finished", "stop": "stopped", "fail": "failed"}
+
+
+def overview(runs: Sequence[Run]) -> Table:
+    heading = ["run", "precision", "state", "step", "loss", "validation", "skipped", "guard actions", "tokens/s"]
+    return [heading, *map(_overview_row, runs)]
+
+
+def _overview_row(run: Run) -> list[str]:
+    history = run.history
+    turns = [event["kind"] for event in run.events if event["kind"] in (*ENDINGS, "launch", "start")]
+    speeds = _finite(history["tokens_per_s"])
+    return [
+        run.name,
+        run.plan["precision"],
+        ENDINGS.get(turns[-1], "not ended") if turns else "not started",
+        f"{history['step'].max(initial=0):,.0f} of {run.plan['steps']:,}",
+        _last(history["loss"][-1:]),
+        _last(history["val_loss"]),
+        f"{history['skipped'].sum():,.0f}",
+        f"{len(run.actions):,}",
+        f"{np.median(speeds):,.0f}" if len(speeds) else "-",
+    ]
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return values[np.isfinite(values)]
+
+
+def _last(values: np.ndarray) -> str:
+    finite = _finite(values)
+    return f"{finite[-1]:.4f}" if len(finite) else "-"
+
+
+def incidents(run: Run) -> tuple[Table, int]:
+    """Guard actions and failures in order, and how many were left out. Warnings are the first to go."""
+    events = [event for event in run.events if event["kind"] in ("guard", "fail", "restart")]
+    by_weight = sorted(range(len(events)), key=lambda place: (events[place].get("action") != "warn", place))
+    rows = [["step", "cause", "action", "message"]]
+    for event in (events[place] for place in sorted(by_weight[-MOST_EVENTS:])):
+        if event["kind"] == "guard":
+            rows.append([f"{event['step']:,}", event["cause"], event["action"], event["message"]])
+        else:
+            rows.append(["", "error", event["kind"], event.get("error", "")])
+    return rows, max(len(events) - MOST_EVENTS, 0)
+
+
+def closest_layers(snapshot: dict[str, Any]) -> Table:
+    """On each side, the layers nearest to overflow and those with the most subnormals."""
+    rows = [["layer", "values", "format", "min", "max", "headroom, bits", "subnormal", "zero", "non-finite"]]
+    for side in SIDES:
+        layers = [
+            item
+            for item in measured(snapshot, side).items()
+            if item[1]["headroom_bits"] is not None or item[1]["non_finite"]
+        ]
+        highest = sorted(layers, key=lambda item: (-item[1]["non_finite"], item[1]["headroom_bits"] or 0))
+        lowest = sorted(
+            (item for item in layers if item[1]["subnormal_share"]), key=lambda item: -item[1]["subnormal_share"]
+        )
+        for name, stats in dict(highest[:CLOSEST_LAYERS] + lowest[:CLOSEST_LAYERS]).items():
+            forms = {
+                "min": ".3g",
+                "max": ".3g",
+                "headroom_bits": ".1f",
+                "subnormal_share": ".2%",
+                "zero_share": ".2%",
+                "non_finite": ",",
+            }
+            figures = ["-" if stats[key] is None else format(stats[key], form) for key, form in forms.items()]
+            rows.append([name, side, stats["format"], *figures])
+    return rows
+
+
+def precision(found: dict[str, Any]) -> Table:
+    rows = [["layers", "modules", "compute", "storage", "asked for in FP32"]]
+    for group in found["groups"]:
+        types = [group["compute"] or "-", group["storage"] or "-"]
+        rows.append([group["name"], str(len(group["modules"])), *types, "yes" if group["asked_for_fp32"] else ""])
+    parts = {"masters": "master weights", "optimizer_state": "optimizer state"}
+    rows += [[name, "", "", found[key], ""] for key, name in parts.items()]
+    return rows + [[f"gradient {key}", "", found[key], "", ""] for key in ("accumulation", "reduction")]
+
+
+def plans(runs: Sequence[Run]) -> Table:
+    texts: dict[str, Callable[[dict[str, Any]], str]] = {
+        "parameters": "{parameters:,}".format_map,
+        "hardware": "{world_size:,} x {hardware}, on {nodes:,} node(s)".format_map,
+        "precision": lambda plan: f"{plan['precision']}, FP32 layers: {', '.join(plan['fp32_layers']) or 'none'}",
+        "parallel": "ZeRO-{zero}, offload {offload}".format_map,
+        "recomputation": lambda plan: "on" if plan["recompute"] else "off",
+        "batch": "{global_batch:,} x {seq_len:,} tokens; micro-batch {micro_batch}, {grad_accum} accumulated".format_map,
+        "budget": "{steps:,} steps, {tokens:,} tokens".format_map,
+        "memory a rank": _memory,
+        "a checkpoint": lambda plan: format_bytes(plan["checkpoint_bytes"]),
+        "estimate": lambda plan: f"{plan['estimate']['tokens_per_s']:,.0f} tokens/s" if plan["estimate"] else "",
+        "auto": lambda plan: "\n".join(plan["reasons"]),
+        "warnings": lambda plan: "\n".join(plan["warnings"]),
+    }
+    rows = [[name, *(text(run.plan) for run in runs)] for name, text in texts.items()]
+    return [["", *(run.name for run in runs)], *(row for row in rows if any(row[1:]))]
+
+
+def _memory(plan: dict[str, Any]) -> str:
+    parts = [f"{name} {format_bytes(size)}" for name, size in plan["memory"].items() if size and name != "total"]
+    return f"{format_bytes(plan['memory']['total'])}: {', '.join(parts)}"
+
+
+def differences(runs: Sequence[Run]) -> Table:
+    keys = dict.fromkeys(key for run in runs for key in run.settings if not key.startswith("run."))
+    rows = [[key, *(_setting(run.settings.get(key)) for run in runs)] for key in keys]
+    return [["setting", *(run.name for run in runs)], *(row for row in rows if len(set(row[1:])) > 1)]
+
+
+def _setting(value: Any) -> str:
+    return "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

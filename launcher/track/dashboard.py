@@ -1,0 +1,110 @@
+"""The W&B workspace, as code. Saving it again updates the same view."""
+
+from typing import Any
+
+import wandb
+import wandb_workspaces.reports.v2 as reports
+import wandb_workspaces.workspaces as workspaces
+
+from launcher.config.schema import WandbConfig
+from launcher.errors import Refusal, RunFailure
+from launcher.track.numerics import SIDES
+from launcher.track.wandb_mode import has_key, resolve_mode
+
+NAME = "halfstep"
+
+
+def dashboard_json(config: WandbConfig) -> dict[str, Any]:
+    """The view as it is sent. Needs no account."""
+    # wandb-workspaces has no public way to serialise a view.
+    spec = _workspace(config.entity or "", config.project)._to_model().spec
+    view = spec.model_dump(mode="json", by_alias=True, exclude_none=True)
+    return {"name": NAME, "entity": config.entity, "project": config.project, "spec": view}
+
+
+def save_dashboard(config: WandbConfig) -> str:
+    """Creates the view, or replaces its panels and keeps its choice of runs. Returns its address."""
+    if not has_key():
+        raise Refusal("There is no W&B API key. Run `wandb login`, or print the workspace with `--json`.")
+    if (mode := resolve_mode(config)) != "online":  # wandb-workspaces would send its requests all the same
+        raise Refusal(f"W&B is {mode}. Add wandb.mode=online to save the workspace, or print it with `--json`.")
+    try:
+        api = wandb.Api()
+        entity = config.entity or api.default_entity
+        if not entity:
+            raise Refusal("This W&B account has no default entity. Name one with wandb.entity=NAME.")
+        workspace = _saved(api, _workspace(entity, config.project))
+        workspace.sections = _sections()
+        return workspace.save().url
+    except Refusal:
+        raise
+    except Exception as error:  # the client's errors have no common base
+        raise RunFailure(
+            f"W&B did not save the workspace ({type(error).__name__}: {error}). "
+            "Check the network, the API key, wandb.entity and wandb.project."
+        ) from error
+    finally:
+        wandb.teardown()
+
+
+def _saved(api: wandb.Api, new: workspaces.Workspace) -> workspaces.Workspace:
+    """The server's copy of `new`, if it has one."""
+    try:
+        return workspaces.Workspace.from_url(new.url)
+    except ValueError as error:
+        if str(error).startswith("Project "):
+            api.create_project(new.project, new.entity)
+        elif "not found in project" not in str(error):
+            raise
+    return new
+
+
+def _workspace(entity: str, project: str) -> workspaces.Workspace:
+    settings = workspaces.WorkspaceSettings(x_axis="step")
+    workspace = workspaces.Workspace(entity=entity, project=project, name=NAME, sections=_sections(), settings=settings)
+    # Left alone, every save draws a new name and so makes another view. There is no public way to choose it.
+    workspace._internal_name = f"nw-{NAME}-v"
+    return workspace
+
+
+def _sections() -> list[workspaces.Section]:
+    training = [
+        _plot("Loss", "loss", "val_loss"),
+        _plot("Loss scale", "loss_scale", log_y=True),
+        _plot("Gradient norm", "grad_norm", log_y=True),
+        _plot("Skipped steps so far", "skipped_steps"),
+        _plot("Learning rate", "lr"),
+        _plot("Clean steps since the scale changed", "clean_steps"),
+    ]
+    figures = {
+        "headroom_bits": "least headroom, in bits",
+        "zero_share": "largest share of zeros",
+        "subnormal_share": "largest share of subnormals",
+        "non_finite": "most non-finite values",
+    }
+    numerics = [
+        _plot(f"{side.capitalize()}: {title}", f"numerics/{side}_{figure}")
+        for figure, title in figures.items()
+        for side in SIDES
+    ]
+    numerics += [_plot(f"{side.capitalize()}: exponents", f"numerics/{side}_exponents") for side in SIDES]
+    numerics += [
+        _plot("Activations: headroom by layer, in bits", metric_regex="^activations_headroom_bits/"),
+        _plot("Gradients: share of subnormals by layer", metric_regex="^gradients_subnormal_share/"),
+    ]
+    speed = [
+        _plot("Tokens a second", "tokens_per_s"),
+        _plot("MFU", "mfu"),
+        _plot("Waiting for data, seconds a step", "data_wait_s"),
+        _plot("Peak memory, bytes a rank", "peak_memory_bytes"),
+    ]
+    return [_section("Training", training), _section("Numerics", numerics), _section("Speed", speed)]
+
+
+def _section(name: str, panels: list[reports.LinePlot]) -> workspaces.Section:
+    layout = workspaces.SectionLayoutSettings(columns=2, rows=len(panels) // 2)
+    return workspaces.Section(name=name, panels=panels, is_open=True, layout_settings=layout)
+
+
+def _plot(title: str, *series: str, **options: Any) -> reports.LinePlot:
+    return reports.LinePlot(title=title, x="step", y=list(series), **options)
