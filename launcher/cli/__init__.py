@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from launcher.cli import export, plan, recipes, resume, status, stop, train
+from launcher.cli import dashboard, export, formats, plan, recipes, report, resume, status, stop, train
 from launcher.errors import Refusal, RunFailure
 
 app = typer.Typer(
@@ -18,6 +18,9 @@ app = typer.Typer(
 )
 for command in (train.train, plan.plan, resume.resume, status.status, stop.stop, export.export, recipes.recipes):
     app.command()(command)
+app.command()(report.report)
+app.command()(dashboard.dashboard)
+app.command(context_settings=formats.NEGATIVE_VALUES)(formats.formats)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -37,17 +37,21 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def plan_text(plan: "Plan") -> str:
+    from launcher.render.sbatch import slurm_rows
     from launcher.render.summary import plan_rows
 
     reasons = [("" if number else "auto", reason) for number, reason in enumerate(plan.reasons)]
-    return "\n".join([table([*plan_rows(plan), *reasons]), *(f"warning: {warning}" for warning in plan.warnings)])
+    return "\n".join(
+        [table([*plan_rows(plan), *slurm_rows(plan), *reasons]), *(f"warning: {warning}" for warning in plan.warnings)]
+    )
 
 
 def data_text(job: "Job") -> str:
     from launcher.data.summary import describe_data
 
-    assert job.corpus
     plan, config = job.plan, job.config
+    if job.corpus is None:
+        return f"Data: {_size(job.deferred_bytes)} of text from {config.data.path}, which a CPU job tokenises first"
     budget_tokens = plan.steps * plan.tokens_per_step
     return "\n".join(describe_data(job.corpus, config.data, config.train.seed, plan.shape.vocab_size, budget_tokens))
 
@@ -60,6 +64,7 @@ def status_text(status: "Status") -> str:
     rows = {
         "run": status.run_dir,
         "state": f"{status.state} at step {status.step:,} of {status.steps:,}{attempt}",
+        "SLURM job": _join(status.job_id or "", status.queue or ""),
         "error": status.error,
         "loss": _join(_figure("{:.4f}", status.loss), _figure("validation {:.4f}", status.val_loss)),
         "loss scale": _figure("{:,.0f}", None if status.loss_scale == 1 else status.loss_scale),
@@ -74,6 +79,7 @@ def status_text(status: "Status") -> str:
         ),
         "ETA": None if status.eta_s is None else str(timedelta(seconds=round(status.eta_s))),
         "checkpoints": ", ".join(earlier + steps[-CHECKPOINTS_SHOWN:]) or "none",
+        "log": f"{status.run_dir}/logs/train.log" if status.job_id else None,
         "to go on": f"halfstep resume {shlex.quote(status.run_dir)}" if at_rest else None,
     }
     return table([(name, text) for name, text in rows.items() if text])

@@ -2,11 +2,12 @@
 
 import shlex
 import sys
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 
 from launcher.cli.options import AsJson, ConfigDirs, Overrides, RunAtStep
 from launcher.cli.output import data_text, plan_text, print_status, say
+from launcher.cli.train import join_node_0
 
 
 def resume(
@@ -14,15 +15,24 @@ def resume(
 ) -> None:
     """Go on from a run's newest whole checkpoint. The overrides win over its stored settings."""
     from launcher.checkpoint.catalog import split_reference
+    from launcher.config.compose import compose
+    from launcher.launch.by_hand import follows, is_done
     from launcher.launch.request import resume_request
+    from launcher.launch.scheduler import check_not_queued
     from launcher.launch.status import read_status
     from launcher.run_folder import RunFolder
 
     path, step = split_reference(run)
     folder = RunFolder(path)
     folder.require_run()
+    if follows(asked := compose(overrides or [], config_dirs or [], base=folder.read_overrides()[1])):
+        if step is None and is_done(folder, asked):  # node 0 will start nothing
+            return print_status(read_status(folder), as_json)
+        return join_node_0(asked, folder, as_json)
     failure = None
-    with folder.lock(), redirect_stdout(sys.stderr):
+    with ExitStack() as lock, redirect_stdout(sys.stderr):
+        lock.enter_context(folder.lock())
+        check_not_queued(folder)
         request = resume_request(folder, step, overrides or [], config_dirs or [])
 
         from launcher.launch.job import plan_job, prepare_job
@@ -37,7 +47,7 @@ def resume(
             say(data_text(job))
             for key, (old, new) in changes_on_resume(job, folder).items():
                 say(f"Changed: {key}: {old} -> {new}")
-            failure = resume_run(job, folder, step).failure
+            failure = resume_run(job, folder, step, lock).failure
     status = read_status(folder)
     print_status(status if as_json else replace(status, error=None), as_json)  # the error itself comes once, last
     if failure:

@@ -11,8 +11,12 @@ def stop(run: Run, as_json: AsJson = False) -> None:
     from launcher.run_folder import RunFolder
 
     folder = RunFolder(run)
-    if read_status(folder).state == "running":
+    state = read_status(folder).state
+    if state == "running":
         say("Waiting for the run to stop at its next step boundary. It will, even if you end this wait.")
+        stop_run(folder)
+    elif state == "queued":
+        say("Taking the run out of the queue.")
         stop_run(folder)
     else:
         say("The run is not running, so there is nothing to stop.")

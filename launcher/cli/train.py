@@ -9,26 +9,37 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from launcher.cli.options import AsJson, ConfigDirs, Overrides
-from launcher.cli.output import data_text, plan_text, print_json, say, status_text
-from launcher.errors import RunFailure
+from launcher.cli.output import data_text, plan_text, print_json, print_status, say, status_text
+from launcher.errors import Refusal, RunFailure
 
 if TYPE_CHECKING:
+    from launcher.config.schema import Config
     from launcher.launch.job import Job
     from launcher.launch.request import Request
+    from launcher.run_folder import RunFolder
 
-Sweep = Annotated[bool, typer.Option("-m", "--multirun", help="One run after another, for each point of key=a,b,c.")]
+Sweep = Annotated[bool, typer.Option("-m", "--multirun", help="One run for each point of key=a,b,c.")]
 
 
 def train(
     overrides: Overrides = None, sweep: Sweep = False, as_json: AsJson = False, config_dirs: ConfigDirs = None
 ) -> None:
-    """Plan a job, write its run folder and train."""
+    """Plan a job, write its run folder, and train here or submit it."""
     from launcher.config.compose import expand_sweep
+    from launcher.launch.by_hand import follows
     from launcher.launch.destination import dated_folders, named_folders
     from launcher.launch.request import new_request
+    from launcher.run_folder import RunFolder
 
     points = expand_sweep(overrides or [], config_dirs or []) if sweep else [overrides or []]
     requests = [new_request(point, config_dirs or []) for point in points]
+    if sweep and any(request.asked.cluster.kind == "torchrun" for request in requests):
+        raise Refusal("-m: cluster=torchrun runs one node of one job. Start each point of the sweep by itself.")
+    asked = requests[0].asked
+    if asked.cluster.kind == "torchrun" and asked.run.dir is None:
+        raise Refusal("run.dir: under cluster=torchrun the nodes must agree on it. Name a folder that they share.")
+    if follows(asked):
+        return join_node_0(asked, RunFolder(str(asked.run.dir)), as_json)
     folders = named_folders([request.asked for request in requests], sweep)
     with redirect_stdout(sys.stderr):
         jobs = [_prepare(request, show=not sweep) for request in requests]  # every refusal comes before the first run
@@ -54,6 +65,19 @@ def train(
         print_json([asdict(status) for status in statuses] if sweep else asdict(statuses[0]))
     if failures:
         raise RunFailure("\n".join(failures))
+
+
+def join_node_0(asked: "Config", folder: "RunFolder", as_json: bool) -> None:
+    """What `train` and `resume` do on the other nodes of `cluster=torchrun`."""
+    from launcher.launch.by_hand import follow
+    from launcher.launch.status import read_status
+
+    say(f"Waiting for node 0 to start {folder.path}. The plan and the progress are printed there.")
+    failure = follow(asked, folder)
+    status = read_status(folder)
+    print_status(status if as_json else replace(status, error=None), as_json)
+    if failure:
+        raise failure
 
 
 def _prepare(request: "Request", show: bool) -> "Job":

@@ -22,15 +22,20 @@ from launcher.errors import Refusal
 _READING_VERSION = 1  # raise it whenever the same sources would give other tokens
 
 
+def cache_folder(data: DataConfig) -> Path:
+    return (Path(data.cache_dir) if data.cache_dir else user_cache_path("halfstep")).resolve()
+
+
+def uncached_files(data: DataConfig, tokenizer: Tokenizer) -> list[Path]:
+    """The files that `cached_tokens` would have to tokenise."""
+    files = _source_files(data)
+    sources = [[_stamp(file) for file in files], data.text_field]
+    return [] if _is_whole(_prefix(cache_folder(data), sources, tokenizer)) else files
+
+
 def cached_tokens(data: DataConfig, tokenizer: Tokenizer) -> str:
     """The prefix of the token file for `data`, which is made now if the cache lacks it."""
-    folder = (Path(data.cache_dir) if data.cache_dir else user_cache_path("halfstep")).resolve()
-    files = find_files(data.path, folder) if data.path else []
-    if data.text_field != DataConfig.text_field and not any(map(is_json_lines, files)):
-        raise Refusal(
-            f"data.text_field does nothing, since {data.path or 'the built-in text'} is read as plain text. "
-            "Remove it, or give JSON Lines files the ending .jsonl."
-        )
+    folder, files = cache_folder(data), _source_files(data)
     if not files:
         texts = builtin_documents()
         return _ensure(folder, texts, tokenizer, lambda out: write_documents(([t] for t in texts), tokenizer, out))
@@ -49,9 +54,23 @@ def cached_tokens(data: DataConfig, tokenizer: Tokenizer) -> str:
     return _ensure(folder, [stamps, data.text_field], tokenizer, write)
 
 
-def _ensure(folder: Path, sources: object, tokenizer: Tokenizer, write: Callable[[TokenWriter], None]) -> str:
+def _source_files(data: DataConfig) -> list[Path]:
+    files = find_files(data.path, cache_folder(data)) if data.path else []
+    if data.text_field != DataConfig.text_field and not any(map(is_json_lines, files)):
+        raise Refusal(
+            f"data.text_field does nothing, since {data.path or 'the built-in text'} is read as plain text. "
+            "Remove it, or give JSON Lines files the ending .jsonl."
+        )
+    return files
+
+
+def _prefix(folder: Path, sources: object, tokenizer: Tokenizer) -> str:
     key = [FORMAT_VERSION, _READING_VERSION, sources, tokenizer.fingerprint, tokenizer.definition()]
-    prefix = str(folder / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32])
+    return str(folder / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32])
+
+
+def _ensure(folder: Path, sources: object, tokenizer: Tokenizer, write: Callable[[TokenWriter], None]) -> str:
+    prefix = _prefix(folder, sources, tokenizer)
     if _is_whole(prefix):  # before the lock, so that a read-only cache serves too
         return prefix
     try:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from launcher.config.schema import DataConfig
-from launcher.data.cache import cached_tokens
+from launcher.data.cache import cached_tokens, uncached_files
+from launcher.data.sources import is_json_lines, read_documents
 from launcher.data.split import split_tokens
 from launcher.data.tokenfile import TokenFile, open_token_file, read_sidecar, token_file_prefix
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
@@ -35,14 +36,20 @@ class Corpus:
     tokenizer_fingerprint: str
 
 
+def bytes_to_tokenise(data: DataConfig, vocab_size: int) -> int:
+    """How much text `prepare_corpus` would have to read. It checks what can be checked in a moment."""
+    tokenizer = _fitting_tokenizer(data, vocab_size)
+    if data.path is None or token_file_prefix(data.path):
+        return 0
+    files = uncached_files(data, tokenizer)
+    for file in filter(is_json_lines, files):
+        next(read_documents(file, data.text_field, lambda _: None), None)
+    return sum(file.stat().st_size for file in files)
+
+
 def prepare_corpus(data: DataConfig, vocab_size: int) -> Corpus:
     """Tokenise `data.path` if need be, and check it against a model with `vocab_size` ids."""
-    tokenizer = load_tokenizer(data.tokenizer)
-    if tokenizer.vocab_size > vocab_size:
-        raise Refusal(
-            f"data.tokenizer: {tokenizer.name} has {tokenizer.vocab_size:,} tokens, more than the model's vocabulary "
-            f"of {vocab_size:,}. Set model.config.vocab_size={tokenizer.vocab_size}, or choose another tokenizer."
-        )
+    tokenizer = _fitting_tokenizer(data, vocab_size)
     named = token_file_prefix(data.path) if data.path else None
     file = open_token_file(named or cached_tokens(data, tokenizer))
     _check_size(len(file.ids), data)
@@ -62,6 +69,16 @@ def prepare_corpus(data: DataConfig, vocab_size: int) -> Corpus:
     if sidecar is None:  # with one, the tokenizer is known to fit the id type
         _warn_if_narrow(file, vocab_size)
     return Corpus(file.prefix, len(file.ids), file.documents, fingerprint, tokenizer.name, tokenizer.fingerprint)
+
+
+def _fitting_tokenizer(data: DataConfig, vocab_size: int) -> Tokenizer:
+    tokenizer = load_tokenizer(data.tokenizer)
+    if tokenizer.vocab_size > vocab_size:
+        raise Refusal(
+            f"data.tokenizer: {tokenizer.name} has {tokenizer.vocab_size:,} tokens, more than the model's vocabulary "
+            f"of {vocab_size:,}. Set model.config.vocab_size={tokenizer.vocab_size}, or choose another tokenizer."
+        )
+    return tokenizer
 
 
 def _check_size(tokens: int, data: DataConfig) -> None:

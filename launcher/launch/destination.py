@@ -10,6 +10,7 @@ from pathlib import Path
 
 from launcher.config.schema import Config
 from launcher.errors import Refusal
+from launcher.launch.scheduler import check_not_queued
 from launcher.run_folder import RunFolder
 
 RUNS = Path("runs")
@@ -23,6 +24,7 @@ def check_vacant(folder: RunFolder, key: str = "run.dir") -> None:
             f"{key}: {folder.path} {state}. Choose another folder, or go on with that run once it is at rest: "
             f"halfstep resume {shlex.quote(str(folder.path))}"
         )
+    check_not_queued(folder)  # what `plan --out` wrote may have been submitted by hand
     if folder.path.exists() and not folder.path.is_dir():
         raise Refusal(f"{key}: {folder.path} is a file. Name a folder.")
     if not folder.format_path.exists() and (taken := [path for path in folder.own_paths() if path.exists()]):

@@ -11,6 +11,7 @@ from typing import Any
 from launcher.config.files import from_dict, to_dict
 from launcher.data.tokenizer import load_tokenizer
 from launcher.launch.job import Job
+from launcher.launch.scripts import write_scripts
 from launcher.model.source import copy_generation_config
 from launcher.render.accelerate import accelerate_config
 from launcher.render.deepspeed import deepspeed_config
@@ -26,6 +27,11 @@ def package_versions() -> dict[str, str]:
 
 def write_job(folder: RunFolder, job: Job) -> None:
     """Over a run that is being resumed, this keeps its W&B id and its date."""
+    write_worker_files(folder, job)
+    write_scripts(job.plan, folder, tokenize=job.deferred_bytes > 0)
+
+
+def write_worker_files(folder: RunFolder, job: Job) -> None:
     asked = job.request.asked
     asked = replace(asked, data=replace(asked.data, allow_change=False))  # it allows one change, not all later ones
     # Checked as the workers will check it, since the folder's path has not been through the schema.
@@ -44,8 +50,8 @@ def _write_model(folder: RunFolder, job: Job) -> None:
     draft = folder.model_path / ".draft"
     shutil.rmtree(draft, ignore_errors=True)
     job.model_config.save_pretrained(draft)
-    if job.corpus:
-        load_tokenizer(job.corpus.tokenizer).save(draft)
+    if job.corpus or job.deferred_bytes:
+        load_tokenizer(job.config.data.tokenizer).save(draft)
         if not (job.request.checkpoint and job.request.earlier):
             copy_generation_config(job.config.model, draft)
         elif (inherited := job.request.earlier.model_path / "generation_config.json").exists():
@@ -66,6 +72,8 @@ def _provenance(folder: RunFolder, job: Job) -> dict[str, Any]:
         "created": before.get("created") or datetime.now(UTC).isoformat(timespec="seconds"),
         "wandb_run_id": before.get("wandb_run_id") or secrets.token_hex(6),
         "model": {"source": model.source, "revision": model.revision, "architecture": job.plan.shape.architecture},
-        "corpus": job.corpus and asdict(job.corpus),
+        # Until the new one is tokenised, the old one is what it will be compared with.
+        "corpus": asdict(job.corpus) if job.corpus else before.get("corpus"),
+        **({} if job.corpus else {"corpus_pending": True}),
         "versions": package_versions(),
     }

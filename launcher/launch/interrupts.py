@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+STOPPING = "Stopping at the next step boundary. Ctrl-C again ends at once, without saving."
+
 
 @dataclass
 class Interrupts:

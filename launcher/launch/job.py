@@ -5,17 +5,23 @@ from dataclasses import dataclass, replace
 from transformers import PreTrainedConfig
 
 from launcher.config.schema import Config
-from launcher.data.corpus import Corpus, prepare_corpus
+from launcher.data.corpus import Corpus, bytes_to_tokenise, prepare_corpus
 from launcher.data.tokenizer import resolve_tokenizer
 from launcher.errors import Refusal
 from launcher.launch import lineage
+from launcher.launch.destination import RUNS
 from launcher.launch.hardware import check_machine, find_gpus, resolve_hardware
+from launcher.launch.preflight import check_slurm, check_tokenize_job
 from launcher.launch.request import Request
+from launcher.launch.scheduler import in_allocation
 from launcher.model.describe import describe
 from launcher.model.pretrained import fetch
 from launcher.model.source import load_config
 from launcher.plan.plan import Plan
 from launcher.plan.planner import make_plan
+from launcher.run_folder import RunFolder
+
+LARGE_CORPUS_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,9 @@ class Job:
     plan: Plan
     model_config: PreTrainedConfig
     corpus: Corpus | None = None
-    """None until `prepare_job`."""
+    """None until `prepare_job`, and after it too if a job of its own is to tokenise it."""
+    deferred_bytes: int = 0
+    """The text that such a job has to read."""
 
     @property
     def config(self) -> Config:
@@ -44,11 +52,25 @@ def plan_job(request: Request) -> Job:
 
 
 def prepare_job(job: Job) -> Job:
-    """Gets the weights and the tokens ready, and refuses a job that cannot start here. Quick checks come first."""
-    request, config = job.request, job.config
+    """Gets the weights and the tokens ready, and refuses a job that cannot start. Quick checks come first."""
+    config = job.config
     if not job.plan.fits:
         raise Refusal(job.plan.misfit)
-    check_machine(config, find_gpus())
+    if config.cluster.kind != "slurm":
+        check_machine(config, find_gpus())
+        return fetch_inputs(job)
+    folder = job.request.resumed or RunFolder(config.run.dir or RUNS / "new")  # where the run will be, or beside it
+    check_slurm(job.plan, folder)
+    # An allocation that the user holds already is no login node, and no other job could run in it.
+    job = fetch_inputs(job, None if in_allocation() else LARGE_CORPUS_BYTES)
+    if job.deferred_bytes:
+        check_tokenize_job(job.plan, folder, job.deferred_bytes)
+    return job
+
+
+def fetch_inputs(job: Job, most_bytes: int | None = None) -> Job:
+    """Downloads the model, and tokenises the corpus unless that means reading more than `most_bytes`."""
+    request, config, vocab_size = job.request, job.config, job.plan.shape.vocab_size
     if config.recipe is not None and config.data.path is None:
         raise Refusal(
             f"data.path: recipe={config.recipe} needs a corpus, since the built-in text is only enough for the demo. "
@@ -60,7 +82,11 @@ def prepare_job(job: Job) -> Job:
     else:
         tokenizer = resolve_tokenizer(config.data.tokenizer, model.source, model.revision)
     config = replace(config, model=model, data=replace(config.data, tokenizer=tokenizer))
-    corpus = prepare_corpus(config.data, job.plan.shape.vocab_size)
+    job = replace(job, plan=replace(job.plan, config=config))
+    if most_bytes is not None and (size := bytes_to_tokenise(config.data, vocab_size)) > most_bytes:
+        job = replace(job, deferred_bytes=size)
+    else:
+        job = replace(job, corpus=prepare_corpus(config.data, vocab_size))
     if request.checkpoint and request.earlier:
-        lineage.check_data(config, corpus, request.earlier, same_order=request.keeps_place)
-    return replace(job, plan=replace(job.plan, config=config), corpus=corpus)
+        lineage.check_data(config, job.corpus, request.earlier, same_order=request.keeps_place)
+    return job

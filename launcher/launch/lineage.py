@@ -55,13 +55,17 @@ def check_shapes(model_config: PreTrainedConfig, checkpoint: Checkpoint) -> None
         )
 
 
-def check_data(config: Config, corpus: Corpus, earlier: RunFolder, same_order: bool) -> None:
-    """The tokenizer gives the weights their meaning. With `same_order`, the place in the data must keep its own."""
+def check_data(config: Config, corpus: Corpus | None, earlier: RunFolder, same_order: bool) -> None:
+    """The tokenizer gives the weights their meaning. With `same_order`, the place in the data must keep its own.
+
+    A `corpus` that is still to be tokenised is checked when it has been.
+    """
     before, old = earlier.read_config(), Corpus(**earlier.read_provenance()["corpus"])
+    tokenizer = corpus.tokenizer_fingerprint if corpus else load_tokenizer(config.data.tokenizer).fingerprint
     changes = []
-    if corpus.tokenizer_fingerprint != old.tokenizer_fingerprint:
-        changes.append(f"data.tokenizer: {corpus.tokenizer} is not the tokenizer that the run was trained with")
-    elif same_order and corpus.fingerprint != old.fingerprint:
+    if tokenizer != old.tokenizer_fingerprint:
+        changes.append(f"data.tokenizer: {config.data.tokenizer} is not the tokenizer that the run was trained with")
+    elif corpus and same_order and corpus.fingerprint != old.fingerprint:
         changes.append(
             f"data.path: the corpus at {config.data.path or 'the built-in text'} has changed "
             f"({old.tokens:,} tokens before, {corpus.tokens:,} now)"

@@ -15,7 +15,7 @@ _ERASE = ERASE_LINE.encode()
 class Relay:
     """The log gets whole lines, without the progress bar. A closed terminal or a full disk never ends training."""
 
-    def __init__(self, log_path: Path) -> None:
+    def __init__(self, log_path: Path | None) -> None:
         self._log_path = log_path
         self._unfinished = b""
         self.columns = terminal_columns(sys.stderr)
@@ -54,5 +54,6 @@ class Relay:
             self._append(lines + newline)
 
     def _append(self, lines: bytes) -> None:
-        with suppress(OSError), self._log_path.open("ab") as log:
-            log.write(lines)
+        if self._log_path:
+            with suppress(OSError), self._log_path.open("ab") as log:
+                log.write(lines)

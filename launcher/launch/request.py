@@ -35,6 +35,8 @@ class Request:
     """Where the weights come from, if not from the model's source."""
     keeps_place: bool = False
     """The step and the place in the data come from the checkpoint too."""
+    resumed: RunFolder | None = None
+    """None for a new run."""
 
 
 def new_request(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Request:
@@ -74,7 +76,7 @@ def resume_request(
         if key in _FIXED_ON_RESUME:
             raise Refusal(f"{key} cannot be changed on resume. {_FIXED_ON_RESUME[key]}")
 
-    request = Request((*typed_before, *overrides), tuple(config_dirs), asked, folder)
+    request = Request((*typed_before, *overrides), tuple(config_dirs), asked, earlier=folder, resumed=folder)
     if step is not None:
         return replace(request, checkpoint=find_checkpoint(f"{folder.path}@{step}"), keeps_place=True)
     if committed_folders(folder.checkpoints_path):
@@ -82,7 +84,10 @@ def resume_request(
         own = list_checkpoints(folder.checkpoints_path) or [find_checkpoint(str(folder.path))]
         return replace(request, checkpoint=own[-1], keeps_place=True)
     if asked.init.checkpoint:
-        return replace(request, checkpoint=find_checkpoint(asked.init.checkpoint), keeps_place=asked.init.load == "all")
+        checkpoint = find_checkpoint(asked.init.checkpoint)
+        # A branch that has had no corpus yet has only its parent's to be checked against.
+        earlier = folder if folder.read_provenance()["corpus"] else RunFolder(checkpoint.run_dir)
+        return replace(request, earlier=earlier, checkpoint=checkpoint, keeps_place=asked.init.load == "all")
     return request
 
 

@@ -1,5 +1,6 @@
-"""Starting the next attempt of a run. The caller holds the folder's lock throughout."""
+"""Starting the next attempt of a run. The caller holds the folder's lock."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 from launcher.checkpoint.catalog import find_checkpoint, set_aside_after
@@ -8,8 +9,9 @@ from launcher.launch.files import package_versions, write_job
 from launcher.launch.interrupts import catch_interrupts
 from launcher.launch.job import Job
 from launcher.launch.request import Request, changed_settings, has_spent_budget
-from launcher.launch.start import Outcome, run_workers
+from launcher.launch.start import Outcome, is_for_the_queue, run_workers
 from launcher.launch.status import last_change
+from launcher.launch.submit import submit_job
 from launcher.run_folder import RunFolder
 
 
@@ -39,7 +41,7 @@ def settle_finished(request: Request, folder: RunFolder) -> bool:
     return True
 
 
-def resume_run(job: Job, folder: RunFolder, from_step: int | None) -> Outcome:
+def resume_run(job: Job, folder: RunFolder, from_step: int | None, lock: ExitStack) -> Outcome:
     """With `from_step`, later checkpoints are set aside."""
     changes = changes_on_resume(job, folder)
     with catch_interrupts() as interrupts:
@@ -51,7 +53,14 @@ def resume_run(job: Job, folder: RunFolder, from_step: int | None) -> Outcome:
             folder.log_event("launch", overrides=job.request.overrides, changes=changes)
         except OSError as error:
             raise Refusal(f"Cannot write to {folder.path} ({error.strerror}). Make room, and resume again.") from error
-        return run_workers(folder, interrupts)
+        if not is_for_the_queue(job):
+            return run_workers(job, folder, interrupts, lock)
+        try:
+            submit_job(job, folder)
+        except Refusal as refusal:
+            folder.log_event("fail", error=str(refusal))
+            raise
+        return Outcome(None, interrupts.stop)
 
 
 def changes_on_resume(job: Job, folder: RunFolder) -> dict[str, tuple[object, object]]:

@@ -1,13 +1,18 @@
 """Starting a prepared job as a new run."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from launcher.errors import RunFailure
+from launcher.launch.allocation import run_in_allocation
+from launcher.launch.by_hand import find_rendezvous
 from launcher.launch.destination import claim
 from launcher.launch.files import write_job
 from launcher.launch.interrupts import Interrupts, catch_interrupts
 from launcher.launch.job import Job
 from launcher.launch.local import run_local
+from launcher.launch.scheduler import in_allocation
+from launcher.launch.submit import submit_job
 from launcher.run_folder import RunFolder
 
 
@@ -23,10 +28,23 @@ def start_run(job: Job, folder: RunFolder) -> Outcome:
         with claim(folder) as lock:
             write_job(folder, job)
             folder.log_event("launch", overrides=job.request.overrides)
+            if is_for_the_queue(job):
+                submit_job(job, folder)  # here, so that a refusal leaves no folder
+                return Outcome(None, interrupts.stop)
             held = lock.pop_all()
         with held:
-            return run_workers(folder, interrupts)
+            return run_workers(job, folder, interrupts, held)
 
 
-def run_workers(folder: RunFolder, interrupts: Interrupts) -> Outcome:
-    return Outcome(run_local(folder, interrupts), interrupts.stop)
+def is_for_the_queue(job: Job) -> bool:
+    return job.config.cluster.kind == "slurm" and not in_allocation()
+
+
+def run_workers(job: Job, folder: RunFolder, interrupts: Interrupts, lock: ExitStack) -> Outcome:
+    """In the foreground."""
+    if job.config.cluster.kind == "slurm":
+        lock.close()  # the script takes it
+        failure = run_in_allocation(folder, interrupts)
+    else:
+        failure = run_local(folder, interrupts, find_rendezvous(job.config))
+    return Outcome(failure, interrupts.stop)

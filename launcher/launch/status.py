@@ -1,18 +1,24 @@
-"""Where a run stands, read from its folder alone."""
+"""Where a run stands, read from its folder and from SLURM's queue."""
 
+import logging
 import statistics
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from launcher.checkpoint.catalog import list_checkpoints
+from launcher.errors import Refusal
+from launcher.launch.scheduler import QueuedJob, jobs_of
 from launcher.run_folder import RunFolder
 from launcher.track.jsonl import read_recent_metrics
+
+log = logging.getLogger(__name__)
 
 State = Literal["queued", "running", "stopped", "finished", "failed"]
 
 RECENT_STEPS = 50
-_AT_REST: dict[str, State] = {"finish": "finished", "stop": "stopped", "fail": "failed"}
-_UNDER_WAY = ("launch", "restart", "start")
+AT_REST: dict[str, State] = {"finish": "finished", "stop": "stopped", "fail": "failed"}
+_UNDER_WAY = ("launch", "submit", "allocate", "requeue", "restart", "start")
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Status:
     step: int
     steps: int
     job_id: str | None
+    queue: str | None
+    """SLURM's state of that job and its reason, for as long as SLURM remembers it."""
     attempt: int
     error: str | None
     loss: float | None
@@ -44,11 +52,14 @@ class Status:
 
 
 def read_status(folder: RunFolder) -> Status:
-    folder.require_run()
-    running = folder.in_use()  # first: a run that ends after this has logged how before the events are read
+    # These two first: a run that ends after them has logged how before the events are read.
+    jobs, locked = _ask_queue(folder), folder.in_use()
+    if not jobs:  # what `plan --out` wrote is no run yet, but may have been submitted by hand
+        folder.require_run()
     events = folder.read_events()
     last = last_change(events)
-    state: State = "running" if running else _AT_REST.get(last["kind"], "failed")
+    job_id, job = _current_job(folder, events, jobs or [])
+    state, error = _state(folder, last, locked, job_id, job, unsure=jobs is None)
     plan, attempt = folder.read_plan(), folder.attempt()
     rows = read_recent_metrics(folder.metrics_path, RECENT_STEPS)
     row = rows[-1] if rows else {}
@@ -61,9 +72,10 @@ def read_status(folder: RunFolder) -> Status:
         state=state,
         step=step,
         steps=steps,
-        job_id=None,
+        job_id=job_id,
+        queue=job and str(job),
         attempt=attempt,
-        error=last.get("error", "It was killed, or its machine went down.") if state == "failed" else None,
+        error=error,
         loss=row.get("loss"),
         val_loss=row.get("val_loss"),
         loss_scale=row.get("loss_scale"),
@@ -80,8 +92,56 @@ def read_status(folder: RunFolder) -> Status:
 
 def last_change(events: list[dict[str, Any]]) -> dict[str, Any]:
     """The last event that started or ended training."""
-    changes = [event for event in events if event["kind"] in (*_AT_REST, *_UNDER_WAY)]
+    changes = [event for event in events if event["kind"] in (*AT_REST, *_UNDER_WAY)]
     return changes[-1] if changes else {"kind": "launch", "time": 0}
+
+
+def _ask_queue(folder: RunFolder) -> list[QueuedJob] | None:
+    try:
+        return jobs_of(folder)
+    except Refusal as refusal:
+        log.warning(f"The state is read from the run folder alone, since {refusal}")
+        return None
+
+
+def _current_job(
+    folder: RunFolder, events: list[dict[str, Any]], jobs: list[QueuedJob]
+) -> tuple[str | None, QueuedJob | None]:
+    """The training job that is in the queue, or else that of the last launch."""
+    training = [job for job in jobs if job.script.name == folder.sbatch_path.name]
+    if live := [job for job in training if not job.ended]:
+        job = min(live, key=lambda job: job.waiting)
+        return job.id, job
+    begun = [event for event in events if event["kind"] in ("launch", "submit", "allocate")]
+    job_id = begun[-1].get("job_id") if begun else next((job.id for job in reversed(training)), None)
+    return job_id, next((job for job in training if job.id == job_id), None)
+
+
+def _state(
+    folder: RunFolder, last: dict[str, Any], locked: bool, job_id: str | None, job: QueuedJob | None, unsure: bool
+) -> tuple[State, str | None]:
+    """With the error, if it has failed."""
+    kind = last["kind"]
+    leaving = kind in ("requeue", "restart")
+    if job and not job.ended:
+        return "queued" if job.waiting or leaving else "running", None
+    if locked:
+        return "running", None
+    if kind in AT_REST:
+        return AT_REST[kind], last.get("error")
+    if job_id is None:
+        return "failed", "It was killed, or its machine went down."
+    if unsure:
+        return "queued" if leaving or kind == "submit" else "running", None
+    # Once SLURM has forgotten a job, only its log tells whether it ever left the queue for a node.
+    never_ran = leaving or (kind == "submit" and not _is_newer(folder.worker_log_path, folder.sbatch_path))
+    if job.state == "CANCELLED" and job.reason != "DependencyNeverSatisfied" if job else never_ran:
+        return "stopped", None
+    return "failed", f"Job {job_id} ended {f'as {job}' if job else 'without a word'}. See {folder.worker_log_path}."
+
+
+def _is_newer(path: Path, other: Path) -> bool:
+    return path.exists() and other.exists() and path.stat().st_mtime >= other.stat().st_mtime
 
 
 def _budget_steps(events: list[dict[str, Any]], plan: dict[str, Any]) -> int:

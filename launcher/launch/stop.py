@@ -3,16 +3,29 @@
 import time
 
 from launcher.errors import Refusal
+from launcher.launch import scheduler
+from launcher.launch.status import AT_REST, last_change
+from launcher.launch.verdict import saved_step
 from launcher.run_folder import RunFolder
 
 POLL_S = 0.2
+QUEUE_POLL_S = 2.0
 
 
 def stop_run(folder: RunFolder) -> None:
-    """Returns once the run has let go of its folder."""
+    """Returns once the run has let go of its folder, and has no job in SLURM's queue."""
     try:
         folder.request_stop()
     except OSError as error:
         raise Refusal(f"Cannot write {folder.stop_path} ({error.strerror}). Send the launcher SIGTERM.") from error
-    while folder.in_use():
-        time.sleep(POLL_S)
+    cancelled = False
+    while (jobs := scheduler.live_jobs(folder)) or folder.in_use():
+        # A job that trains ends by itself, unless it is preempted first and so waits again.
+        if idle := [job.id for job in jobs if job.waiting or job.script.name != folder.sbatch_path.name]:
+            scheduler.cancel(idle)
+            cancelled = True
+        time.sleep(QUEUE_POLL_S if jobs else POLL_S)
+    if cancelled:
+        with folder.lock():  # which clears the request
+            if last_change(folder.read_events())["kind"] not in AT_REST:
+                folder.log_event("stop", step=saved_step(folder))

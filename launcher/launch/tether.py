@@ -20,10 +20,14 @@ def die_with(parent_pid: int) -> None:
         sys.exit(1)
 
 
-def python_module(name: str) -> list[str]:
-    """The command that runs one of our modules. Only our own checkout is let onto its path as the working folder."""
+def python_command() -> list[str]:
+    """For running our modules. Only our own checkout is let onto the path as the working folder."""
     in_checkout = Path.cwd() == Path(__file__).resolve().parents[2]
-    return [sys.executable, "-u", *([] if in_checkout else ["-P"]), "-m", name]
+    return [sys.executable, "-u", *([] if in_checkout else ["-P"])]
+
+
+def python_module(name: str) -> list[str]:
+    return [*python_command(), "-m", name]
 
 
 if __name__ == "__main__":

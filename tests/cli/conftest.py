@@ -47,7 +47,7 @@ def launched(monkeypatch):
     """The folders whose workers would have been started. They stop at once instead."""
     folders = []
 
-    def run_local(folder, interrupts):
+    def run_local(folder, interrupts, rendezvous):
         assert folder.in_use()
         folders.append(folder)
         folder.log_event("stop", step=0)

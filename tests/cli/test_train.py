@@ -81,7 +81,7 @@ def test_a_sweep_gives_each_point_a_folder(halfstep, launched, place, names):
 
 
 def test_a_sweep_outlives_a_failed_point_but_not_an_interrupt(halfstep, monkeypatch):
-    def run_local(folder, interrupts):
+    def run_local(folder, interrupts, rendezvous):
         interrupts.stop = folder.path.name == "1"
         return RunFailure("It broke.") if folder.path.name == "0" else None
 

@@ -1,0 +1,114 @@
+"""`python -m launcher.launch.batch STEP RUN`: the steps of a batch script, which holds the folder's lock."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from launcher.errors import Refusal
+from launcher.launch.allocation import ATTACHED, START_AGAIN
+from launcher.launch.blame import first_error, gist
+from launcher.launch.interrupts import catch_interrupts
+from launcher.launch.node import Rendezvous, run_node
+from launcher.launch.relay import Relay
+from launcher.launch.status import last_change
+from launcher.launch.verdict import Ending, judge, saved_step
+from launcher.render.sbatch import NOTHING_TO_DO, REQUEUE
+from launcher.run_folder import RunFolder
+
+
+def tokenize(folder: RunFolder) -> int:
+    _complete(folder, large=True)
+    return 0
+
+
+def begin(folder: RunFolder) -> int:
+    job_id, nodes = os.environ["SLURM_JOB_ID"], int(os.environ["SLURM_JOB_NUM_NODES"])
+    if last_change(folder.read_events())["kind"] == "finish":
+        print(f"Job {job_id}: this run has finished.")
+        return NOTHING_TO_DO
+    if folder.stop_path.exists():
+        print(f"Job {job_id}: a stop was asked for.")
+        folder.log_event("stop", step=saved_step(folder))
+        folder.clear_stop()
+        return NOTHING_TO_DO
+    if nodes != (planned := folder.read_config().cluster.nodes):
+        raise Refusal(
+            f"Job {job_id} has {nodes} nodes, but the plan is for {planned}. "
+            f"Plan it again with `halfstep resume RUN cluster.nodes={nodes}`."
+        )
+    if folder.read_provenance().get("corpus_pending"):  # as `plan --out` leaves it
+        _complete(folder, large=False)
+    folder.clear_errors()
+    names, requeues = os.environ["SLURM_JOB_NODELIST"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    folder.log_event("allocate", job_id=job_id, nodelist=names, requeues=requeues, saved=saved_step(folder))
+    print(f"Job {job_id} on {names}" + (f", after requeue {requeues}" if requeues else ""))
+    return 0
+
+
+def node(folder: RunFolder) -> int:
+    """SIGTERM may reach only this process, so it is passed on. Whether the job comes back is settled at its end."""
+    rendezvous = Rendezvous(int(os.environ["SLURM_NODEID"]), os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    with catch_interrupts() as interrupts:
+        # No log of its own: SLURM writes what every node prints to the run's.
+        return 1 if run_node(folder, Relay(None), interrupts, folder.pause_path.touch, rendezvous) else 0
+
+
+def end(folder: RunFolder, status: str, queue: str) -> int:
+    attached, failure = ATTACHED in os.environ, None
+    if int(status):
+        failure = first_error(folder) or f"srun ended with status {status}. See {folder.logs_path}/torchrun*.log."
+    state, _, reason = queue.partition(" ")
+    ending = Ending(
+        failure=failure and gist(failure),
+        saved=saved_step(folder),
+        stop_asked=folder.stop_path.exists(),
+        paused=folder.pause_path.exists(),
+        state=state,
+        out_of_time=reason == "TimeLimit",
+        can_requeue=not attached,
+    )
+    verdict = judge(ending, folder.read_events(), folder.read_config().cluster.max_restarts)
+    if verdict.event:
+        folder.log_event(verdict.event, **verdict.fields)
+    folder.clear_stop()
+    shown_by_launcher = attached and verdict.event == "fail"
+    error = failure if verdict.event in ("fail", "restart") and not shown_by_launcher else None
+    for text in filter(None, (verdict.words, error)):  # the error comes last
+        print(text)
+    if verdict.event in ("requeue", "restart"):
+        return START_AGAIN if attached else REQUEUE
+    return 1 if verdict.event == "fail" else 0
+
+
+def _complete(folder: RunFolder, large: bool) -> None:
+    """Does what the launcher left undone: tokenises, and checks the tokens against those trained on so far."""
+    from launcher.launch.files import write_worker_files  # these import torch, which the other steps do without
+    from launcher.launch.job import LARGE_CORPUS_BYTES, fetch_inputs, plan_job
+    from launcher.launch.request import resume_request
+
+    request = resume_request(folder, None, [], [])
+    data = replace(request.asked.data, allow_change=folder.read_config().data.allow_change)
+    job = plan_job(replace(request, asked=replace(request.asked, data=data)))
+    job = fetch_inputs(job, None if large else LARGE_CORPUS_BYTES)
+    if job.corpus is None:
+        raise Refusal("data.path is too large to tokenise while GPUs wait. `halfstep resume RUN` gives it a CPU job.")
+    write_worker_files(folder, job)
+    print(f"Tokenised: {job.corpus.tokens:,} tokens in {job.corpus.prefix}.bin")
+
+
+def main(step: str, run: str, *arguments: str) -> int:
+    logging.basicConfig(format="warning: %(message)s")
+    folder = RunFolder(run)
+    steps: dict[str, Callable[..., int]] = {"tokenize": tokenize, "begin": begin, "node": node, "end": end}
+    try:
+        return steps[step](folder, *arguments)
+    except Refusal as refusal:
+        print(f"error: {refusal}", file=sys.stderr)
+        folder.log_event("fail", error=str(refusal))
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

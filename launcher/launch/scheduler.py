@@ -1,0 +1,98 @@
+"""SLURM's own commands: sbatch, squeue and scancel. Nothing here needs its accounting."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.errors import Refusal
+from launcher.run_folder import RunFolder
+
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
+_ENDED |= {"REVOKED", "TIMEOUT"}
+_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+# Defaults that would hide a job from squeue or scancel.
+_FILTERS = ("SQUEUE_", "SCANCEL_")
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    state: str
+    reason: str
+    script: Path
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
+    def waiting(self) -> bool:
+        return self.state in _WAITING
+
+    def __str__(self) -> str:
+        return self.state if self.reason == "None" else f"{self.state} ({self.reason})"
+
+
+def in_allocation() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def try_submission(options: Sequence[str], script: str, remedy: str) -> None:
+    """Refuses a job that SLURM would."""
+    _ask(["sbatch", "--test-only", *options], script, remedy)
+
+
+def submit(options: Sequence[str], script: Path) -> str:
+    """The job's id. The options are in the script too, but there any SBATCH_* variable would beat them."""
+    answer = _ask(["sbatch", "--parsable", *options, str(script)])
+    if found := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE):  # a site's wrapper may say more
+        return found[1]
+    raise Refusal(f"sbatch gave no job id, but said: {answer.strip()}. Look for the job with squeue.")
+
+
+def cancel(job_ids: Sequence[str]) -> None:
+    _ask(["scancel", "--quiet", *job_ids])
+
+
+def jobs_of(folder: RunFolder) -> list[QueuedJob]:
+    """Those that run one of the folder's scripts, whoever typed sbatch, for as long as SLURM remembers them."""
+    if not folder.sbatch_path.exists() or not shutil.which("squeue"):
+        return []
+    owner = folder.sbatch_path.stat().st_uid
+    listing = _ask(["squeue", "--noheader", "--all", "--states=all", f"--user={owner}", "--format=%i|%T|%r|%o"])
+    rows = [line.split("|", 3) for line in listing.splitlines() if line.count("|") >= 3]
+    jobs = [QueuedJob(number, state, reason, Path(script)) for number, state, reason, script in rows]
+    names = (folder.sbatch_path.name, folder.tokenize_sbatch_path.name)
+    ours = [job for job in jobs if job.script.name in names and job.script.parent.resolve() == folder.path.resolve()]
+    return sorted(ours, key=lambda job: (len(job.id), job.id))
+
+
+def live_jobs(folder: RunFolder) -> list[QueuedJob]:
+    return [job for job in jobs_of(folder) if not job.ended]
+
+
+def check_not_queued(folder: RunFolder) -> None:
+    """A job that waits holds no lock, but has a claim to the folder all the same."""
+    if jobs := live_jobs(folder):
+        raise Refusal(
+            f"{folder.path} is in use by SLURM job {jobs[-1].id}, which is {jobs[-1]}. "
+            "End that with `halfstep stop`, and then go on with `halfstep resume`."
+        )
+
+
+def _ask(command: list[str], script: str = "", remedy: str = "Try again once that is mended.") -> str:
+    if not shutil.which(command[0]):
+        raise Refusal(
+            f"cluster=slurm: there is no {command[0]} on this machine. "
+            "Submit from a login node, or write the job's files with `halfstep plan --out DIR`."
+        )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
+    result = subprocess.run(command, input=script, env=environment, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        said = re.sub(rf"{command[0]}: (error: )?", "", result.stderr.strip()).replace("\n", "; ")
+        raise Refusal(f"{command[0]} says: {said.rstrip('.')}. {remedy}")
+    return result.stdout

@@ -1,0 +1,69 @@
+"""What becomes of a SLURM job once its workers have ended: whether it goes back into the queue."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from launcher.checkpoint.catalog import list_checkpoints
+from launcher.launch.status import last_change
+from launcher.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Ending:
+    failure: str | None
+    saved: int
+    """The newest checkpoint's step."""
+    stop_asked: bool
+    paused: bool
+    """By the time limit's warning, or by SIGTERM."""
+    state: str
+    """SLURM's. It is no longer RUNNING once SLURM has begun to end the job."""
+    out_of_time: bool
+    can_requeue: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    event: Literal["requeue", "restart", "stop", "fail"] | None
+    """To be logged. After the first two, the job runs again."""
+    words: str | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+def saved_step(folder: RunFolder) -> int:
+    return max((checkpoint.step for checkpoint in list_checkpoints(folder.checkpoints_path)), default=0)
+
+
+def judge(ending: Ending, events: list[dict[str, Any]], max_restarts: int) -> Verdict:
+    """Progress is a newer checkpoint: steps that were not saved would only be taken again."""
+    last = last_change(events)["kind"]
+    if last == "finish":
+        return Verdict(None)
+    allocation = next(event for event in reversed(events) if event["kind"] == "allocate")
+    running = ending.state == "RUNNING"
+    paused = ending.paused and not ending.failure
+    if ending.can_requeue and not ending.stop_asked and (ending.out_of_time or (running and paused)):
+        if ending.saved > allocation["saved"]:
+            return Verdict("requeue", f"Saved at step {ending.saved:,}. Back into the queue.", {"step": ending.saved})
+        error = "The time ran out with no new checkpoint. Raise cluster.time or cluster.save_ahead_s, and keep checkpoint.enabled."
+        return Verdict("fail", error, {"error": error})
+    if not (running and ending.failure):
+        # After preemption and a node's failure SLURM requeues the job itself. After scancel nothing may.
+        return Verdict(None) if last == "stop" else Verdict("stop", None, {"step": ending.saved})
+
+    fields = {"error": ending.failure, "saved": ending.saved}
+    restarts = _restarts(events, allocation["job_id"])
+    if ending.stop_asked or max_restarts == 0:
+        return Verdict("fail", None, fields)
+    if restarts and ending.saved <= restarts[-1]["saved"]:
+        return Verdict("fail", "It has failed again with no new checkpoint, so it is not started again.", fields)
+    if len(restarts) >= max_restarts:
+        return Verdict("fail", f"It has used up cluster.max_restarts={max_restarts}.", fields)
+    fields["job_id"] = allocation["job_id"]
+    return Verdict("restart", f"Starting again: restart {len(restarts) + 1} of {max_restarts}.", fields)
+
+
+def _restarts(events: list[dict[str, Any]], job_id: str) -> list[dict[str, Any]]:
+    """Those of this submission."""
+    launched = max((index for index, event in enumerate(events) if event["kind"] == "launch"), default=0)
+    return [event for event in events[launched:] if event["kind"] == "restart" and event.get("job_id") == job_id]

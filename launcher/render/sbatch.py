@@ -1,0 +1,187 @@
+"""job.sbatch and tokenize.sbatch, from the templates in slurm/."""
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from launcher.config.cluster import time_limit_s
+from launcher.config.library import shipped
+from launcher.config.schema import Config
+from launcher.errors import Refusal
+from launcher.plan.memory import checkpoint_bytes
+from launcher.plan.plan import Plan
+from launcher.plan.speed import estimate
+from launcher.run_folder import RunFolder
+
+NOTHING_TO_DO = 74
+REQUEUE = 75
+"""Exit statuses of `launcher.launch.batch`, on which the script acts."""
+
+_CPUS_PER_GPU = 4
+_SAVE_AHEAD_S = 300
+_SLOW_DISK_BYTES_PER_S = 1e9
+_TOKENIZE_CPUS = 16
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a script needs to know of the machine that it is written on."""
+
+    python: Sequence[str]
+    """The interpreter and its flags."""
+    mounts: Sequence[Path] = ()
+    """What a container has to see."""
+
+
+def job_script(plan: Plan, folder: RunFolder, site: Site) -> str:
+    return _render("job.sbatch.j2", plan.config, folder, site, job_options(plan, folder))
+
+
+def tokenize_script(config: Config, folder: RunFolder, site: Site) -> str:
+    return _render("tokenize.sbatch.j2", config, folder, site, tokenize_options(config, folder), gpus=False)
+
+
+def job_options(plan: Plan, folder: RunFolder) -> list[str]:
+    """sbatch's options for the training job."""
+    config = plan.config
+    cluster, gpus = config.cluster, int(config.cluster.gpus_per_node)
+    on_gpus = config.hardware.device != "cpu"
+    cpus, memory = cluster.cpus_per_node, cluster.memory
+    if cpus == "auto":
+        cpus = gpus * (_CPUS_PER_GPU if on_gpus else 1)
+    if memory == "auto":
+        whole_node = on_gpus and gpus >= config.hardware.gpus_per_node
+        memory = "0" if whole_node and not _has(cluster.directives, "--mem-per") else None
+    options = {
+        "job-name": _job_name(config, folder),
+        "nodes": cluster.nodes,
+        "ntasks-per-node": 1,
+        "gres": f"gpu:{gpus}" if on_gpus and not _has(cluster.directives, "--gpus", "--gres=") else None,
+        "cpus-per-task": cpus,
+        "mem": memory,
+        "exclusive": cluster.exclusive,
+        **{name: getattr(cluster, name) for name in ("partition", "qos", "constraint", "reservation", "exclude")},
+        **_shared_options(config, folder),
+        "signal": f"B:USR1@{save_ahead_s(plan)}",
+    }
+    return _spell(options, cluster.directives)
+
+
+def tokenize_options(config: Config, folder: RunFolder) -> list[str]:
+    """The GPU job's partition, QOS and the like are left out: they seldom admit a job without GPUs."""
+    own = config.cluster.tokenize_directives
+    options = {
+        "job-name": f"{_job_name(config, folder)}-tokenize",
+        "ntasks": 1,
+        "cpus-per-task": _TOKENIZE_CPUS,
+        "mem": None if _has(own, "--mem-per") else "16G",
+        **_shared_options(config, folder),
+    }
+    return _spell(options, own)
+
+
+def save_ahead_s(plan: Plan) -> int:
+    """Time to end a step and write a checkpoint. `auto` never takes more than a third of the limit."""
+    cluster = plan.config.cluster
+    if cluster.save_ahead_s != "auto":
+        return cluster.save_ahead_s
+    speed = estimate(plan)
+    step_s = plan.tokens_per_step / speed.tokens_per_s if speed else 0
+    needed_s = _SAVE_AHEAD_S + 2 * step_s + checkpoint_bytes(plan) / _SLOW_DISK_BYTES_PER_S
+    limit_s = math.ceil((time_limit_s(cluster) or 86400) / 60) * 60  # SLURM counts whole minutes
+    return round(min(needed_s, limit_s / 3, 65535))
+
+
+def slurm_rows(plan: Plan) -> list[tuple[str, str]]:
+    """The time limit as SLURM will read it: `12:00` is twelve minutes."""
+    cluster = plan.config.cluster
+    if cluster.kind != "slurm":
+        return []
+    limit_s = time_limit_s(cluster)
+    limit = f"{limit_s / 3600:.3g} h" if limit_s and limit_s >= 3600 else limit_s and f"{limit_s / 60:.3g} min"
+    limit = limit or cluster.time or "the partition's default"
+    return [("time limit", f"{limit}; the job saves {save_ahead_s(plan):,} s ahead of it, and requeues")]
+
+
+def _shared_options(config: Config, folder: RunFolder) -> dict[str, object]:
+    cluster, log = config.cluster, str(folder.worker_log_path)
+    if "\\" in log or not log.isprintable():
+        raise Refusal(f"run.dir: SLURM cannot log to {log!r}, with its backslash or control character. Choose another.")
+    return {
+        "account": cluster.account,
+        "time": cluster.time,
+        "dependency": cluster.dependency,
+        "mail-user": cluster.mail_user,
+        "mail-type": cluster.mail_user and cluster.mail_type,
+        "output": log.replace("%", "%%"),
+        "open-mode": "append",
+        "requeue": True,
+    }
+
+
+def _job_name(config: Config, folder: RunFolder) -> str:
+    """Plain, since sites hand it to scripts of their own."""
+    return re.sub(r"[^\w.-]+", "_", config.run.name or folder.path.name, flags=re.ASCII)[:100]
+
+
+def _has(directives: Sequence[str], *starts: str) -> bool:
+    return any(directive.startswith(starts) for directive in directives)
+
+
+def _spell(options: dict[str, object], own: Sequence[str]) -> list[str]:
+    """The user's `own` replace those of the same name."""
+    replaced = {directive.partition("=")[0] for directive in own}
+    return [
+        f"--{name}" if value is True else f"--{name}={value}"
+        for name, value in options.items()
+        if value and f"--{name}" not in replaced
+    ] + list(own)
+
+
+def _directive(option: str) -> str:
+    """sbatch splits these lines by rules of its own, and expands nothing."""
+    name, equals, value = option.partition("=")
+    if re.search(r"""[\s"'#\\]""", value):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return name + equals + value
+
+
+def _mounts(config: Config, site: Site) -> str:
+    for path in site.mounts:
+        if re.search("[,:]", str(path)):
+            raise Refusal(f"cluster.container: {path} cannot be mounted, as its name has a `,` or `:`. Rename it.")
+    mounts = [*map(str, site.mounts), *config.cluster.container_mounts]
+    return ",".join(mount if ":" in mount else f"{mount}:{mount}" for mount in dict.fromkeys(mounts))
+
+
+def _render(name: str, config: Config, folder: RunFolder, site: Site, options: list[str], gpus: bool = True) -> str:
+    cluster = config.cluster
+    python, pyxis = list(site.python), []
+    if cluster.container and cluster.container_runtime == "pyxis":
+        pyxis = [f"--container-image={cluster.container}", f"--container-mounts={_mounts(config, site)}"]
+    elif cluster.container:
+        drivers = ["--nv"] if gpus and config.hardware.device != "cpu" else []
+        python = ["apptainer", "exec", *drivers, "--bind", _mounts(config, site), cluster.container, *python]
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(shipped("slurm")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"quote": lambda value: shlex.quote(str(value)), "directive": _directive}
+    return templates.get_template(name).render(
+        directives=options,
+        run=folder.path,
+        nodes=cluster.nodes,
+        setup=cluster.setup,
+        env=cluster.env,
+        python=python,
+        pyxis=pyxis,
+        nothing_to_do=NOTHING_TO_DO,
+        requeue=REQUEUE,
+    )
