@@ -1,6 +1,5 @@
 """Figures against the step, for all runs at once: loss beside the loss scale, then the rest."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from launcher.report.history import BUCKETS, History, thin
+from launcher.report import marks
+from launcher.report.history import BUCKETS, History, means, thin
 from launcher.report.run import Run
-from launcher.report.style import ACTION, ALARM, TEMPLATE, as_text, title
+from launcher.report.style import ACTION, HOVER, TEMPLATE, as_text, title
 
 STEPS_AROUND_ACTION = 50
 """Kept whole on each side of a guard action, however long the run."""
 MOST_WHOLE_ACTIONS = 50
-MOST_LABELLED_ACTIONS = 6
-SYMBOLS = {"promote": "triangle-up", "rollback": "triangle-left", "stop": "square", "warn": "diamond-open"}
+MOST_LABELLED_ACTIONS = 8
+MEANS = 400
 MAIN_PX, MINOR_PX, GAP_PX = 270, 130, 62
 
 
@@ -31,16 +31,17 @@ LOSS = Panel("loss", "Loss", {})
 SCALE = Panel("loss_scale", "Loss scale", {"type": "log"})
 MINOR = (
     Panel("grad_norm", "Gradient norm", {"type": "log", "exponentformat": "e"}),
-    Panel("lr", "Learning rate", {"tickformat": ".2~e", "rangemode": "tozero"}),
+    Panel("lr", "Learning rate", {"exponentformat": "e", "rangemode": "tozero"}),
     Panel("tokens_per_s", "Tokens a second", {"rangemode": "tozero"}),
+    Panel("mfu", "MFU", {"tickformat": ".0%", "rangemode": "tozero"}),
     Panel("data_wait_s", "Waiting for data", {"tickformat": "~s", "ticksuffix": "s", "rangemode": "tozero"}),
     Panel("peak_memory_bytes", "Peak memory a rank", {"tickformat": "~s", "ticksuffix": "B", "rangemode": "tozero"}),
 )
 
 
 def curves_figure(runs: Sequence[Run]) -> go.Figure:
-    scales = np.concatenate([history["loss_scale"] for run in runs for history in (run.history, run.superseded)])
-    main = [LOSS, SCALE] if np.any(scales > 1) else [LOSS]
+    scaled = [run for run in runs if run.scales_loss]
+    main = [LOSS, SCALE] if scaled else [LOSS]
     minor = [panel for panel in MINOR if any(np.isfinite(run.history[panel.field]).any() for run in runs)]
     height = MAIN_PX + GAP_PX + MINOR_PX
     layout: dict[str, Any] = {"annotations": [], "shapes": []}
@@ -53,16 +54,19 @@ def curves_figure(runs: Sequence[Run]) -> go.Figure:
         layout[f"xaxis{suffix}"] = {"domain": across, "anchor": axes["yaxis"], "hoverformat": ",d", **shared}
         layout[f"yaxis{suffix}"] = {"domain": up, "anchor": axes["xaxis"], **panel.axis}
         layout["annotations"].append(title(panel.title, across[0], up[1]))
-        for run in runs:
-            traces += [trace | axes for trace in _curves(run, panel, skips=panel is main[-1])]
+        for run in scaled if panel is SCALE else runs:
+            traces += [trace | axes | _owner(run) for trace in _traces(run, panel)]
         if panel is SCALE:
-            layout[f"yaxis{suffix}"] |= _powers_of_two(scales[scales > 0])
+            layout[f"yaxis{suffix}"] |= _powers_of_two(scaled)
     # The guard's marks ride along the top of the loss, on an axis of their own.
     layout[f"yaxis{len(places) + 1}"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
     labelled = sum(len(run.actions) for run in runs) <= MOST_LABELLED_ACTIONS
-    traces += [trace | {"yaxis": f"y{len(places) + 1}"} for run in runs for trace in _actions(run, labelled)]
-    _name_once(traces)
-    legend = {"orientation": "h", "x": 0, "y": 1.07, "yanchor": "bottom"}
+    for run in runs:
+        actions = marks.actions(run, ACTION if len(runs) == 1 else run.colour, labelled)
+        traces += [trace | {"yaxis": f"y{len(places) + 1}"} | _owner(run) for trace in actions]
+        key = {"x": [None], "y": [None], "mode": "lines", "line": {"color": run.colour, "width": 3}}
+        traces.append(key | _owner(run) | {"showlegend": True})
+    legend = {"orientation": "h", "x": 0, "y": 1.07, "yanchor": "bottom", "tracegroupgap": 0}
     margin = {"l": 48, "r": 8, "t": 64, "b": 28}
     return go.Figure(traces, layout | {"template": TEMPLATE, "height": height + 92, "legend": legend, "margin": margin})
 
@@ -73,57 +77,44 @@ def _row(panels: list[Panel], up: tuple[float, float]) -> list[tuple[Panel, tupl
     return [(panel, (n * width, min((n + 1) * width - gap, 1)), up) for n, panel in enumerate(panels)]
 
 
-def _powers_of_two(scales: np.ndarray) -> dict[str, Any]:
-    low, high = int(np.log2(scales.min())), int(np.ceil(np.log2(scales.max())))
+def _owner(run: Run) -> dict[str, Any]:
+    """A run has one entry in the legend, which hides its traces in every panel."""
+    return {"type": "scatter", "name": as_text(run.name), "legendgroup": as_text(run.name), "showlegend": False}
+
+
+def _powers_of_two(runs: Sequence[Run]) -> dict[str, Any]:
+    scales = np.concatenate([history["loss_scale"] for run in runs for history in (run.history, run.superseded)])
+    low, high = int(np.log2(np.nanmin(scales))), int(np.ceil(np.log2(np.nanmax(scales))))
     powers = range(high, low - 1, -1 - (high - low) // 9)
     return {"tickvals": [2.0**power for power in powers], "ticktext": [f"2<sup>{power}</sup>" for power in powers]}
 
 
-def _curves(run: Run, panel: Panel, skips: bool) -> Iterator[dict[str, Any]]:
-    name = as_text(run.name)
-    shape = "hv" if panel is SCALE else "linear"
-    hover = "step %{x}: %{y:.5~g}"
+def _traces(run: Run, panel: Panel) -> Iterator[dict[str, Any]]:
+    line = {"color": run.colour, "width": 1.5 if panel in (LOSS, SCALE) else 1.1}
+    line["shape"] = "hv" if panel is SCALE else "linear"
     whole = [action["step"] for action in run.actions[-MOST_WHOLE_ACTIONS:]]
     if stretches := run.superseded.stretches():
-        buckets = max(BUCKETS // len(stretches), 2)
-        parts = [
-            np.pad(_points(part, panel, whole, buckets), ((0, 0), (0, 1)), constant_values=np.nan) for part in stretches
-        ]
-        x, y = np.concatenate(parts, axis=1)
-        line = {"color": run.colour, "width": 1.2, "dash": "dot", "shape": shape}
-        yield {
-            "x": x,
-            "y": y,
-            "name": f"{name}, superseded",
-            "mode": "lines",
-            "line": line,
-            "opacity": 0.6,
-            "hovertemplate": hover,
-        }
-    x, y = _points(run.history, panel, whole, BUCKETS)
-    line = {"color": run.colour, "width": 1.6 if panel in (LOSS, SCALE) else 1.1, "shape": shape}
-    yield {
-        "x": x,
-        "y": y,
-        "name": name,
-        "mode": "lines" if len(x) > 1 else "markers",
-        "line": line,
-        "hovertemplate": hover,
-    }
-    if panel is LOSS and (validated := np.isfinite(run.history["val_loss"])).any():
-        x, y = run.history["step"][validated], run.history["val_loss"][validated]
-        kept = thin(y)
-        marker = {"color": "white", "size": 7 if len(x) < 50 else 4, "line": {"color": run.colour, "width": 1.5}}
-        yield {
-            "x": x[kept],
-            "y": y[kept],
-            "name": f"{name}, validation",
-            "mode": "markers",
-            "marker": marker,
-            "hovertemplate": hover,
-        }
-    if skips:
-        yield from _skips(run, panel)
+        parts = [_points(part, panel, whole, max(BUCKETS // len(stretches), 2)) for part in stretches]
+        points = np.concatenate([np.pad(part, ((0, 0), (0, 1)), constant_values=np.nan) for part in parts], axis=1)
+        yield _line("superseded", points, line | {"dash": "dot", "width": 1.2}) | {"opacity": 0.6}
+    steps = _line("steps", _points(run.history, panel, whole, BUCKETS), line)
+    if len(run.history) > 2 * BUCKETS and panel is not SCALE:
+        # So many steps draw as a band, which would hide both their trend and the other runs.
+        yield steps | {"opacity": 0.25, "line": line | {"width": 0.8}}
+        trend = means(run.history["step"], run.history[panel.field], MEANS)
+        yield _line("mean", trend, line) | {"hovertemplate": "mean near step %{x:,.0f}: %{y:.5~g}"}
+    else:
+        yield steps
+    if panel is LOSS:
+        yield from marks.validations(run)
+    if panel is (SCALE if run.scales_loss else LOSS):
+        yield from marks.skips(run, panel.field)
+
+
+def _line(kind: str, points: np.ndarray, line: dict[str, Any]) -> dict[str, Any]:
+    x, y = points
+    mode = "markers" if len(x) == 1 else "lines"
+    return {"meta": kind, "x": x, "y": y, "mode": mode, "line": line, "hovertemplate": HOVER}
 
 
 def _points(history: History, panel: Panel, whole: list[int], buckets: int) -> np.ndarray:
@@ -136,64 +127,3 @@ def _points(history: History, panel: Panel, whole: list[int], buckets: int) -> n
     for step in whole:
         kept[slice(*np.searchsorted(points[0], [step - STEPS_AROUND_ACTION, step + STEPS_AROUND_ACTION + 1]))] = True
     return points[:, kept]
-
-
-def _skips(run: Run, panel: Panel) -> Iterator[dict[str, Any]]:
-    """Every one of them, superseded or not. One with no finite loss sits at the height of the highest."""
-    both = History(np.concatenate([run.superseded.table, run.history.table]))
-    if (skipped := both["skipped"] == 1).any():
-        heights = both[panel.field]
-        y = np.nan_to_num(heights[skipped], nan=np.nanmax(heights, initial=0))
-        marker = {"symbol": "x-thin", "size": 7 if len(y) < 100 else 4, "line": {"color": ALARM, "width": 1.5}}
-        name = f"{as_text(run.name)}, skipped"
-        yield {
-            "x": both["step"][skipped],
-            "y": y,
-            "name": name,
-            "mode": "markers",
-            "marker": marker,
-            "hovertemplate": "step %{x}",
-        }
-
-
-def _actions(run: Run, labelled: bool) -> Iterator[dict[str, Any]]:
-    if not (actions := run.actions):
-        return
-    messages = [
-        textwrap.wrap(f"Step {action['step']:,}, {action['action']}: {action['message']}") for action in actions
-    ]
-    yield {
-        "x": [action["step"] for action in actions],
-        "y": [0.96 - (0.07 * (number % 3) if labelled else 0) for number in range(len(actions))],
-        "name": f"{as_text(run.name)}, guard",
-        "mode": "markers+text" if labelled else "markers",
-        "text": [as_text(action["action"]) for action in actions],
-        "textposition": "middle right",
-        "textfont": {"color": ACTION},
-        "cliponaxis": False,
-        "hovertext": ["<br>".join(map(as_text, lines)) for lines in messages],
-        "hoverinfo": "text+name",
-        "marker": {
-            "symbol": [SYMBOLS.get(action["action"], "circle") for action in actions],
-            "size": 10,
-            "color": ACTION,
-        },
-        "error_y": {
-            "type": "constant",
-            "symmetric": False,
-            "value": 0,
-            "valueminus": 1,
-            "width": 0,
-            "thickness": 0.6,
-            "color": ACTION,
-            "visible": labelled,
-        },
-    }
-
-
-def _name_once(traces: list[dict[str, Any]]) -> None:
-    """A name has one entry in the legend, which hides its traces in every panel."""
-    seen = set()
-    for trace in traces:
-        trace.update(type="scatter", legendgroup=trace["name"], showlegend=trace["name"] not in seen)
-        seen.add(trace["name"])

@@ -7,6 +7,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from launcher.formats import FORMATS
+from launcher.report.snapshots import Snapshot
 from launcher.report.style import ALARM, FAINT, GRID, TEMPLATE, as_text, title
 from launcher.track.numerics import SIDES, measured
 
@@ -18,32 +19,34 @@ APART = 3
 ROW_PX, MOST_PX = 13, 900
 COLOURS = [[0, "#e0e7ff"], [0.04, "#a5b4fc"], [0.25, "#6366f1"], [0.6, "#3730a3"], [1, "#1e1b4b"]]
 DOMAINS = {"activations": (0, 0.485), "gradients": (0.515, 1)}
-TITLES = {"activations": "Activations", "gradients": "Gradients, times the loss scale"}
 
 
-def heatmap_figure(snapshots: list[dict[str, Any]]) -> go.Figure:
+def heatmap_figure(snapshots: list[Snapshot]) -> go.Figure:
     """Two traces a snapshot, and a slider that chooses among them. It starts at the last."""
-    names = list(dict.fromkeys(name for row in snapshots for name in row["layers"]))
+    rows = [snapshot.row for snapshot in snapshots]
+    names = list(dict.fromkeys(name for row in rows for name in row["layers"]))
     height = min(max(ROW_PX * len(names), 160), MOST_PX)
     labels = [as_text(name) for name in names]
     layout: dict[str, Any] = {"annotations": [], "shapes": []}
     traces = []
     for side, suffix in zip(SIDES, ("", "2"), strict=True):
-        low, high = _span([stats for row in snapshots for stats in measured(row, side).values()])
+        low, high = _span([stats for row in rows for stats in measured(row, side).values()])
         axis = f"x{suffix}"
-        for row in snapshots:
+        for row in rows:
             shares = _shares([row["layers"].get(name, {}).get(side) for name in names], low, high)
             traces.append(
                 {"type": "heatmap", "z": shares, "x0": low - APART + 0.5, "dx": 1, "y": labels, "xaxis": axis}
-                | {"coloraxis": "coloraxis", "visible": row is snapshots[-1], "hoverongaps": False}
+                | {"coloraxis": "coloraxis", "visible": row is rows[-1], "hoverongaps": False}
                 | {"hovertemplate": "%{y}<br>%{z:.3~%} of its values<extra></extra>"}
             )
         layout[f"xaxis{suffix}"] = _exponent_axis(low, high) | {"domain": DOMAINS[side], "anchor": "y"}
-        layout["annotations"].append(title(TITLES[side], DOMAINS[side][0], 1 + 34 / height))
+        scaled = side == "gradients" and any(row["loss_scale"] != 1 for row in rows)
+        heading = side.capitalize() + (", times the loss scale" if scaled else "")
+        layout["annotations"].append(title(heading, DOMAINS[side][0], 1 + 34 / height))
         _draw_limits(layout, axis, low, high)
     steps = [
-        {"label": _label(row), "method": "restyle", "args": ["visible", [other is row for other in snapshots] * 2]}
-        for row in snapshots
+        {"label": _label(one), "method": "restyle", "args": ["visible", [other is one for other in snapshots] * 2]}
+        for one in snapshots
     ]
     slider = {"steps": steps, "active": len(steps) - 1, "y": 0, "pad": {"t": 30}, "currentvalue": {"prefix": "step "}}
     bar = {"tickformat": ".0%", "thickness": 10, "lenmode": "pixels", "len": 150, "y": 1, "yanchor": "top", "x": 1}
@@ -58,8 +61,8 @@ def heatmap_figure(snapshots: list[dict[str, Any]]) -> go.Figure:
     return go.Figure(traces, layout)
 
 
-def _label(row: dict[str, Any]) -> str:
-    return f"{row['step']:,}" + (" (superseded)" if row["superseded"] else "")
+def _label(snapshot: Snapshot) -> str:
+    return f"{snapshot.row['step']:,}" + (" (superseded)" if snapshot.superseded else "")
 
 
 def _span(layers: list[dict[str, Any]]) -> tuple[int, int]:
@@ -101,42 +104,18 @@ def _exponent_axis(low: int, high: int) -> dict[str, Any]:
 
 def _draw_limits(layout: dict[str, Any], axis: str, low: int, high: int) -> None:
     """bf16's normal range is FP32's too. A limit beyond the axis is named at its end."""
+    floor, ceiling = BF16.lowest_normal_exponent, BF16.highest_exponent + 1
     limits = [
         (FP16.lowest_exponent, "fp16 smallest", ALARM, "solid", "center", 0),
         (FP16.lowest_normal_exponent, "fp16 normal", ALARM, "dot", "center", 0),
         (FP16.highest_exponent + 1, "fp16 largest", ALARM, "solid", "center", 0),
-        (
-            BF16.lowest_normal_exponent,
-            f"bf16, fp32 normal: 2<sup>{BF16.lowest_normal_exponent}</sup>",
-            FAINT,
-            "dot",
-            "left",
-            14,
-        ),
-        (
-            BF16.highest_exponent + 1,
-            f"bf16, fp32 largest: 2<sup>{BF16.highest_exponent + 1}</sup>",
-            FAINT,
-            "solid",
-            "right",
-            14,
-        ),
+        (floor, f"bf16, fp32 normal: 2<sup>{floor}</sup>", FAINT, "dot", "left", 14),
+        (ceiling, f"bf16, fp32 largest: 2<sup>{ceiling}</sup>", FAINT, "solid", "right", 14),
     ]
     for exponent, text, colour, dash, anchor, lift_px in limits:
         if low <= exponent <= high + 1:
-            line = {"color": colour, "width": 1.2, "dash": dash}
-            layout["shapes"].append(
-                {
-                    "type": "line",
-                    "xref": axis,
-                    "x0": exponent,
-                    "x1": exponent,
-                    "yref": "paper",
-                    "y0": 0,
-                    "y1": 1,
-                    "line": line,
-                }
-            )
+            ends = {"xref": axis, "x0": exponent, "x1": exponent, "yref": "paper", "y0": 0, "y1": 1}
+            layout["shapes"].append({"type": "line", "line": {"color": colour, "width": 1.2, "dash": dash}, **ends})
         elif exponent < low:
             exponent, text = low - APART, f"← {text}"
         else:

@@ -16,7 +16,6 @@ class _Row(msgspec.Struct):
 
     step: int
     attempt: int = 1
-    time: float | None = None
     skipped: bool = False
     loss: float | None = None
     val_loss: float | None = None
@@ -24,6 +23,7 @@ class _Row(msgspec.Struct):
     grad_norm: float | None = None
     lr: float | None = None
     tokens_per_s: float | None = None
+    mfu: float | None = None
     data_wait_s: float | None = None
     peak_memory_bytes: float | None = None
 
@@ -39,6 +39,9 @@ class History:
 
     def __getitem__(self, field: str) -> np.ndarray:
         return self.table[:, _Row.__struct_fields__.index(field)]
+
+    def holds(self, attempt: int, step: int) -> bool:
+        return bool(np.any((self["step"] == step) & (self["attempt"] == attempt)))
 
     def split(self) -> tuple["History", "History"]:
         """The rows in force, and those that a later attempt superseded."""
@@ -78,3 +81,10 @@ def thin(values: np.ndarray, buckets: int = BUCKETS) -> np.ndarray:
     starts = np.arange(len(grid)) * width
     gaps = missing.any(1)
     return np.unique(np.concatenate([[0, count - 1], starts + picks[0], starts + picks[1], (starts + picks[2])[gaps]]))
+
+
+def means(steps: np.ndarray, values: np.ndarray, buckets: int) -> np.ndarray:
+    """The mean step and the mean value of each bucket's finite values."""
+    finite = np.isfinite(values)
+    points = np.stack([steps[finite], values[finite]])
+    return np.array([part.mean(1) for part in np.array_split(points, buckets, axis=1) if part.size]).reshape(-1, 2).T

@@ -18,7 +18,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     # `--out` with its file forgotten, or a slip of the shell's completion, must not replace a run's file.
     if out.suffix.lower() not in (".html", ".htm"):
         raise Refusal(f"--out {out}: the page's name must end in .html.")
-    page = render(read_runs(paths))
+    page = render(read_runs(paths)).encode(errors="replace").decode()  # a folder's name need not be UTF-8
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, page)

@@ -1,20 +1,20 @@
-"""What the page shows of one run."""
+"""What the page shows of one run. Whatever is missing from its folder is left out, since users copy only a part."""
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
-from launcher.config.files import to_dict
 from launcher.config.tree import leaves
 from launcher.errors import Refusal
 from launcher.report.history import History, read_history
-from launcher.report.snapshots import read_snapshots
+from launcher.report.snapshots import Snapshot, read_snapshots
 from launcher.run_folder import RunFolder
 
 COLOURS = ("#2563eb", "#0d9488", "#9333ea", "#ca8a04", "#db2777", "#475569", "#65a30d", "#0891b2")
@@ -28,24 +28,30 @@ class Run:
     settings: dict[str, Any]
     """By dotted key."""
     plan: dict[str, Any]
-    precision: dict[str, Any] | None
+    precision: dict[str, Any]
+    unreadable: list[str]
+    """The names of the files that those three would have come from."""
     events: list[dict[str, Any]]
     history: History
     superseded: History
-    snapshots: list[dict[str, Any]]
-    """Rows of numerics.jsonl, each with `superseded`."""
+    snapshots: list[Snapshot]
 
     @property
     def actions(self) -> list[dict[str, Any]]:
         return [event for event in self.events if event["kind"] == "guard"]
 
+    @property
+    def scales_loss(self) -> bool:
+        return any(np.any(history["loss_scale"] > 1) for history in (self.history, self.superseded))
+
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
-    folders = list({path.resolve(): RunFolder(os.path.normpath(path.absolute())) for path in paths}.values())
-    for folder in folders:
-        folder.require_run()
-    shared = os.path.commonpath([folder.path.parent for folder in folders])
     try:
+        folders = list({path.resolve(): RunFolder(os.path.normpath(path.absolute())) for path in paths}.values())
+        for folder in folders:
+            if not folder.metrics_path.is_file():
+                folder.require_run()
+        shared = os.path.commonpath([folder.path.parent for folder in folders])
         return [
             _read(folder, str(folder.path.relative_to(shared)), colour)
             for folder, colour in zip(folders, cycle(COLOURS))
@@ -55,32 +61,40 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 
 
 def _read(folder: RunFolder, folder_name: str, colour: str) -> Run:
-    config = folder.read_config()
-    everything = read_history(folder.metrics_path)
-    history, superseded = everything.split()
+    parsers = {folder.config_path: yaml.safe_load, folder.plan_path: json.loads, folder.precision_path: json.loads}
+    found = {path.name: _mapping(path, parse) for path, parse in parsers.items()}
+    config, plan, precision = found.values()
+    settings = dict(leaves(config))
+    given_name = settings.get("run.name")
     events = folder.read_events()
-    actions = [event for event in events if event["kind"] == "guard"]
-    gravest = sorted(actions, key=lambda action: action["action"] == "warn")[:INCIDENTS_WITH_NUMERICS]
-    incidents = [(_attempt_at(everything, action["time"]), action["step"]) for action in gravest]
-    snapshots = [
-        row | {"superseded": _holds(superseded, row["attempt"], row["step"])}
-        for row in read_snapshots(folder.numerics_path, incidents)
-    ]
-    name = f"{config.run.name} ({folder_name})" if config.run.name not in (None, folder_name) else folder_name
-    settings = dict(leaves(to_dict(config)))
-    return Run(name, colour, settings, folder.read_plan(), _precision(folder), events, history, superseded, snapshots)
+    history, superseded = read_history(folder.metrics_path).split()
+    return Run(
+        name=folder_name if given_name in (None, folder_name) else f"{given_name} ({folder_name})",
+        colour=colour,
+        settings=settings,
+        plan=plan,
+        precision=precision,
+        unreadable=[name for name, content in found.items() if not content],
+        events=events,
+        history=history,
+        superseded=superseded,
+        snapshots=read_snapshots(folder.numerics_path, _gravest_incidents(events), superseded),
+    )
 
 
-def _attempt_at(history: History, time: float) -> int:
-    return int(history["attempt"][history["time"] <= time].max(initial=1))
+def _gravest_incidents(events: list[dict[str, Any]]) -> list[tuple[int, int]]:
+    """The attempt and step of the guard's first few actions. Warnings come last."""
+    incidents, attempt = [], 0
+    for event in events:
+        attempt += event["kind"] == "start"
+        if event["kind"] == "guard":
+            incidents.append((event["action"] == "warn", attempt, event["step"]))
+    return [(attempt, step) for _, attempt, step in sorted(incidents)[:INCIDENTS_WITH_NUMERICS]]
 
 
-def _holds(history: History, attempt: int, step: int) -> bool:
-    return bool(np.any((history["step"] == step) & (history["attempt"] == attempt)))
-
-
-def _precision(folder: RunFolder) -> dict[str, Any] | None:
+def _mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
-        return json.loads(folder.precision_path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
+        content = parse(path.read_bytes())
+    except (FileNotFoundError, ValueError, yaml.YAMLError):
+        return {}
+    return content if isinstance(content, dict) else {}

@@ -1,17 +1,27 @@
 """A few rows of numerics.jsonl, found by bisection: the file can hold gigabytes."""
 
 import mmap
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from launcher.report.history import History
+
 MOST_ROWS = 24
 FEWEST_ROWS = 4
 SPREAD_BYTES = 3 << 20
 """Sets how many rows are spread over the run, so that a deep model's page stays small."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    row: dict[str, Any]
+    superseded: bool
+    """Its step was taken again, by a later attempt or by the guard."""
 
 
 class _Header(msgspec.Struct):
@@ -26,8 +36,11 @@ class _Line(NamedTuple):
     end: int
 
 
-def read_snapshots(path: Path, incidents: Sequence[tuple[int, int]] = ()) -> list[dict[str, Any]]:
-    """Rows spread evenly from the first to the last, and the last one up to each (attempt, step) in `incidents`."""
+def read_snapshots(path: Path, incidents: Sequence[tuple[int, int]], superseded: History) -> list[Snapshot]:
+    """Rows spread evenly from the first to the last, and for each (attempt, step) in `incidents` the last up to it.
+
+    A step that the guard took again has two rows, and an incident there brings both.
+    """
     if not path.exists() or not path.stat().st_size:
         return []
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -36,13 +49,24 @@ def read_snapshots(path: Path, incidents: Sequence[tuple[int, int]] = ()) -> lis
             line = _line_at(data, offset)
             return line.place if line else (0, 0)
 
+        def taken_again(line: _Line) -> bool:
+            following = _line_at(data, min(line.end, len(data) - 1))
+            return following is not None and following.start > line.start and following.place == line.place
+
         if (last := _line_at(data, len(data) - 1)) is None:
             return []
         count = min(max(SPREAD_BYTES // (last.end - last.start), FEWEST_ROWS), MOST_ROWS)
         offsets = [last.start * number // (count - 1) for number in range(count)]
-        offsets += [bisect_right(range(len(data)), incident, key=place) - 1 for incident in incidents]
-        lines = {line.place: line for offset in sorted(offsets) if (line := _line_at(data, offset))}
-        return [msgspec.json.decode(data[line.start : line.end]) for line in lines.values()]
+        for incident in incidents:
+            after = bisect_right(range(len(data)), incident, key=place)
+            offsets += [min(bisect_left(range(after), incident, key=place), after - 1), after - 1]
+        lines = sorted({line for offset in offsets if (line := _line_at(data, offset))})
+        return [
+            Snapshot(
+                msgspec.json.decode(data[line.start : line.end]), superseded.holds(*line.place) or taken_again(line)
+            )
+            for line in lines
+        ]
 
 
 def _line_at(data: mmap.mmap, offset: int) -> _Line | None:

@@ -9,6 +9,7 @@ GRID = "#e8edf3"
 ALARM = "#dc2626"
 ACTION = "#ea580c"
 FONT = "Inter, system-ui, sans-serif"
+HOVER = "step %{x}: %{y:.5~g}"
 
 _AXIS = {"gridcolor": GRID, "linecolor": "#cbd5e1", "zeroline": False, "automargin": True, "tickfont": {"color": FAINT}}
 TEMPLATE = {

@@ -15,6 +15,8 @@ Table = list[list[str]]
 MOST_EVENTS = 200
 CLOSEST_LAYERS = 3
 ENDINGS = {"finish": "finished", "stop": "stopped", "fail": "failed"}
+BEGINNINGS = ("launch", "submit", "allocate", "requeue", "restart", "start")
+FIGURES = {"min": ".3g", "max": ".3g", "headroom_bits": ".1f", "subnormal_share": ".2%", "zero_share": ".2%"}
 
 
 def overview(runs: Sequence[Run]) -> Table:
@@ -24,15 +26,18 @@ def overview(runs: Sequence[Run]) -> Table:
 
 def _overview_row(run: Run) -> list[str]:
     history = run.history
-    turns = [event["kind"] for event in run.events if event["kind"] in (*ENDINGS, "launch", "start")]
+    turns = [event["kind"] for event in run.events if event["kind"] in (*ENDINGS, *BEGINNINGS)]
+    begun = [event for event in run.events if event["kind"] in ("launch", "start")]
+    # The workers know best: a budget in tokens may have been partly spent at another batch size.
+    budget = (begun[-1] if begun else {}).get("steps", run.plan.get("steps"))
     speeds = _finite(history["tokens_per_s"])
     return [
         run.name,
-        run.plan["precision"],
-        ENDINGS.get(turns[-1], "not ended") if turns else "not started",
-        f"{history['step'].max(initial=0):,.0f} of {run.plan['steps']:,}",
-        _last(history["loss"][-1:]),
-        _last(history["val_loss"]),
+        run.plan.get("precision", "-"),
+        ENDINGS.get(turns[-1], "not ended") if turns else "-",
+        f"{history['step'].max(initial=0):,.0f}" + (f" of {budget:,}" if budget else ""),
+        _last(history["loss"]),
+        _last(_finite(history["val_loss"])),
         f"{history['skipped'].sum():,.0f}",
         f"{len(run.actions):,}",
         f"{np.median(speeds):,.0f}" if len(speeds) else "-",
@@ -44,8 +49,9 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 
 def _last(values: np.ndarray) -> str:
-    finite = _finite(values)
-    return f"{finite[-1]:.4f}" if len(finite) else "-"
+    if not len(values):
+        return "-"
+    return f"{values[-1]:.4f}" if np.isfinite(values[-1]) else "not finite"
 
 
 def incidents(run: Run) -> tuple[Table, int]:
@@ -65,26 +71,15 @@ def closest_layers(snapshot: dict[str, Any]) -> Table:
     """On each side, the layers nearest to overflow and those with the most subnormals."""
     rows = [["layer", "values", "format", "min", "max", "headroom, bits", "subnormal", "zero", "non-finite"]]
     for side in SIDES:
-        layers = [
-            item
-            for item in measured(snapshot, side).items()
-            if item[1]["headroom_bits"] is not None or item[1]["non_finite"]
-        ]
-        highest = sorted(layers, key=lambda item: (-item[1]["non_finite"], item[1]["headroom_bits"] or 0))
-        lowest = sorted(
-            (item for item in layers if item[1]["subnormal_share"]), key=lambda item: -item[1]["subnormal_share"]
-        )
-        for name, stats in dict(highest[:CLOSEST_LAYERS] + lowest[:CLOSEST_LAYERS]).items():
-            forms = {
-                "min": ".3g",
-                "max": ".3g",
-                "headroom_bits": ".1f",
-                "subnormal_share": ".2%",
-                "zero_share": ".2%",
-                "non_finite": ",",
-            }
-            figures = ["-" if stats[key] is None else format(stats[key], form) for key, form in forms.items()]
-            rows.append([name, side, stats["format"], *figures])
+        layers = measured(snapshot, side)
+        highest = [name for name, stats in layers.items() if stats["headroom_bits"] is not None or stats["non_finite"]]
+        highest.sort(key=lambda name: (-layers[name]["non_finite"], layers[name]["headroom_bits"] or 0))
+        lowest = [name for name, stats in layers.items() if stats["subnormal_share"]]
+        lowest.sort(key=lambda name: -layers[name]["subnormal_share"])
+        for name in dict.fromkeys(highest[:CLOSEST_LAYERS] + lowest[:CLOSEST_LAYERS]):
+            stats = layers[name]
+            figures = ["-" if stats[key] is None else format(stats[key], form) for key, form in FIGURES.items()]
+            rows.append([name, side, stats["format"], *figures, f"{stats['non_finite']:,}"])
     return rows
 
 
@@ -101,11 +96,12 @@ def precision(found: dict[str, Any]) -> Table:
 def plans(runs: Sequence[Run]) -> Table:
     texts: dict[str, Callable[[dict[str, Any]], str]] = {
         "parameters": "{parameters:,}".format_map,
-        "hardware": "{world_size:,} x {hardware}, on {nodes:,} node(s)".format_map,
+        "hardware": lambda plan: f"{plan['nodes']:,} x {plan['world_size'] // plan['nodes']} {plan['hardware']}",
         "precision": lambda plan: f"{plan['precision']}, FP32 layers: {', '.join(plan['fp32_layers']) or 'none'}",
         "parallel": "ZeRO-{zero}, offload {offload}".format_map,
         "recomputation": lambda plan: "on" if plan["recompute"] else "off",
-        "batch": "{global_batch:,} x {seq_len:,} tokens; micro-batch {micro_batch}, {grad_accum} accumulated".format_map,
+        "batch": "{global_batch:,} sequences of {seq_len:,} tokens".format_map,
+        "micro-batch": "{micro_batch:,}, {grad_accum:,} accumulated".format_map,
         "budget": "{steps:,} steps, {tokens:,} tokens".format_map,
         "memory a rank": _memory,
         "a checkpoint": lambda plan: format_bytes(plan["checkpoint_bytes"]),
@@ -113,7 +109,7 @@ def plans(runs: Sequence[Run]) -> Table:
         "auto": lambda plan: "\n".join(plan["reasons"]),
         "warnings": lambda plan: "\n".join(plan["warnings"]),
     }
-    rows = [[name, *(text(run.plan) for run in runs)] for name, text in texts.items()]
+    rows = [[name, *(text(run.plan) if run.plan else "" for run in runs)] for name, text in texts.items()]
     return [["", *(run.name for run in runs)], *(row for row in rows if any(row[1:]))]
 
 
@@ -123,10 +119,17 @@ def _memory(plan: dict[str, Any]) -> str:
 
 
 def differences(runs: Sequence[Run]) -> Table:
+    runs = [run for run in runs if run.settings]
     keys = dict.fromkeys(key for run in runs for key in run.settings if not key.startswith("run."))
     rows = [[key, *(_setting(run.settings.get(key)) for run in runs)] for key in keys]
     return [["setting", *(run.name for run in runs)], *(row for row in rows if len(set(row[1:])) > 1)]
 
 
 def _setting(value: Any) -> str:
-    return "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return (
+        "-"
+        if value is None
+        else value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, default=str)
+    )

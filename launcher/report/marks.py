@@ -1,0 +1,69 @@
+"""Points drawn over the curves: validations, skipped steps and the guard's actions."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from launcher.report.history import BUCKETS, History, thin
+from launcher.report.run import Run
+from launcher.report.style import ALARM, HOVER, as_text
+
+SYMBOLS = {"promote": "triangle-up", "rollback": "triangle-left", "stop": "square", "warn": "diamond-open"}
+
+
+def validations(run: Run) -> Iterator[dict[str, Any]]:
+    if (validated := np.isfinite(run.history["val_loss"])).any():
+        x, y = run.history["step"][validated], run.history["val_loss"][validated]
+        kept = thin(y)
+        marker = {"color": "white", "size": 7 if len(x) < 50 else 4, "line": {"color": run.colour, "width": 1.5}}
+        yield _marks("validation", x[kept], y[kept], marker) | {"hovertemplate": f"validation at {HOVER}"}
+
+
+def skips(run: Run, field: str) -> Iterator[dict[str, Any]]:
+    """Superseded or not. One with no finite value sits at the height of the highest."""
+    both = History(np.concatenate([run.superseded.table, run.history.table]))
+    if (skipped := both["skipped"] == 1).any():
+        x, heights = both["step"][skipped], both[field]
+        y = np.nan_to_num(heights[skipped], nan=np.nanmax(heights, initial=0))
+        kept = _visible(x, y)
+        marker = {"symbol": "x-thin", "size": 7 if len(x) < 100 else 4, "line": {"color": ALARM, "width": 1.5}}
+        yield _marks("skipped", x[kept], y[kept], marker) | {"hovertemplate": "step %{x}: skipped"}
+
+
+def actions(run: Run, colour: str, labelled: bool) -> Iterator[dict[str, Any]]:
+    """At heights from 0 to 1. Only warnings, of which there can be one a step, are ever thinned."""
+    warnings = [action for action in run.actions if action["action"] == "warn"]
+    steps = np.array([action["step"] for action in warnings])
+    shown = [action for action in run.actions if action["action"] != "warn"]
+    shown += [warnings[place] for place in _visible(steps, np.zeros(len(steps)))]
+    if not shown:
+        return
+    shown.sort(key=lambda action: action["step"])
+    x = [action["step"] for action in shown]
+    y = [0.96 - (0.07 * (number % 4) if labelled else 0) for number in range(len(shown))]
+    marker = {"symbol": [SYMBOLS.get(action["action"], "circle") for action in shown], "size": 10, "color": colour}
+    stem = {"type": "constant", "symmetric": False, "value": 0, "valueminus": 1, "width": 0, "thickness": 0.6}
+    yield _marks("guard", x, y, marker) | {
+        "mode": "markers+text" if labelled else "markers",
+        "text": [as_text(action["action"]) for action in shown],
+        "textposition": "middle right",
+        "textfont": {"color": colour},
+        "cliponaxis": False,
+        "hovertext": ["<br>".join(map(as_text, textwrap.wrap(action["message"]))) for action in shown],
+        "hoverinfo": "text+name",
+        "error_y": stem | {"color": colour, "visible": labelled},
+    }
+
+
+def _marks(kind: str, x: Any, y: Any, marker: dict[str, Any]) -> dict[str, Any]:
+    return {"meta": kind, "x": x, "y": y, "mode": "markers", "marker": marker}
+
+
+def _visible(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The places to keep. Of very many marks, one stands for those that a screen would show in the same spot."""
+    if len(x) <= 2 * BUCKETS:
+        return np.arange(len(x))
+    cells = [np.rint(x / x.max() * BUCKETS / 4), np.rint(np.log2(y + 1))]
+    return np.sort(np.unique(np.stack(cells), axis=1, return_index=True)[1])
