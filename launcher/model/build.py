@@ -43,7 +43,19 @@ def build_skeleton(config: PreTrainedConfig, attention: str = "auto") -> PreTrai
         ) from error
     model.tie_weights()  # the context above copies a parameter each time it is assigned
     _check_causal(model.config)
+    _check_heads(model.config)
     return model
+
+
+def _check_heads(config: PreTrainedConfig) -> None:
+    """transformers builds such a model, and fails only in its first forward pass."""
+    fields = vars(config.get_text_config())  # getattr raises on a field that may differ between layers
+    heads, shared = fields.get("num_attention_heads"), fields.get("num_key_value_heads")
+    if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared:
+        raise Refusal(
+            f"model: {heads} attention heads cannot share {shared} key-value heads evenly. "
+            f"Set model.config.num_key_value_heads to a divisor of {heads}."
+        )
 
 
 def _check_causal(config: PreTrainedConfig) -> None:

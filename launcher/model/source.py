@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 from launcher.config.schema import ModelConfig
 from launcher.errors import Refusal, nearest
+from launcher.model.config_changes import check_in_force, with_changes
 
 # In the order that transformers prefers: many hub repositories hold both.
 WEIGHT_FILES = (
@@ -45,12 +46,9 @@ def load_config(model: ModelConfig) -> PreTrainedConfig:
 
     changes = {config_class.attribute_map.get(key, key): value for key, value in model.config.items()}
     known = _build(config_class, stored, where).to_dict()
-    for key in changes:
-        if key not in known:
-            raise Refusal(
-                f"model.config.{key}: a {architecture} config has no such field. Did you mean {nearest(key, known)[0]}?"
-            )
-    return _build(config_class, stored | changes, "model.config")
+    config = _build(config_class, with_changes(stored, known, changes), "model.config")
+    check_in_force(known, config.to_dict(), changes)
+    return config
 
 
 def read_saved_config(folder: Path) -> PreTrainedConfig:
@@ -70,6 +68,8 @@ def _read_config_file(model: ModelConfig) -> dict[str, Any]:
     path = source if source.is_file() else _locate(model, "config.json")
     if path is None:
         raise Refusal(f"model.source: {source} has no config.json. Name a model folder, a config.json or a hub model.")
+    if path.suffix in (".safetensors", ".bin"):  # before gigabytes are read as JSON
+        raise Refusal(f"model.source: {path} is a file of weights. Name its folder: model.source={path.parent}")
     try:
         fields = json.loads(path.read_bytes(), object_hook=_special_float)
     except ValueError as error:
@@ -89,14 +89,17 @@ def _locate(model: ModelConfig, filename: str) -> Path | None:
     source = str(model.source)
     if Path(source).is_dir():
         return path if (path := Path(source, filename)).exists() else None
+    if Path(source).is_absolute():
+        raise Refusal(f"model.source: there is no file or folder at {source}. Check the path.")
     try:
         found = cached_file(source, filename, revision=model.revision)
     except (OSError, ValueError) as error:
         if filename != "config.json" and "does not appear to have a file" in str(error):
             return None
+        revision = f" model.revision={model.revision}," if model.revision else ""
         raise Refusal(
             f"model.source: `{source}` is no file or folder here, and {filename} cannot be had from the hub. "
-            f"Check the name, the network and `hf auth login`. ({str(error).splitlines()[0]})"
+            f"Check the name,{revision} the network and `hf auth login`. ({str(error).splitlines()[0]})"
         ) from error
     return Path(found) if found else None
 

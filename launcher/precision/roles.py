@@ -100,4 +100,4 @@ def find_modules(model: nn.Module, layer: str) -> Modules:
 def _nearest_names(glob: str, modules: Modules) -> list[str]:
     # A few mistyped letters are closer to a name's last part than to any whole name.
     by_ending = {"*." + name.rpartition(".")[2] for name in modules if "." in name}
-    return nearest(glob, [*ROLES, *sorted(by_ending)], 1) + nearest(glob, modules, 3)
+    return nearest(glob.lower(), [*ROLES, *sorted(by_ending)], 1) + nearest(glob, modules, 3)

@@ -67,6 +67,7 @@ def test_a_saved_config_reads_back_with_its_infinities(tmp_path):
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantised"),
         ({"model_type": "llama", "hidden_size": "wide"}, "transformers rejects this config"),
         ({"model_type": "gpt2", "n_embd": 10, "n_head": 3}, "cannot build this gpt2"),
+        ({"model_type": "llama", "num_hidden_layers": 1, "num_key_value_heads": 5}, "a divisor of 32"),
         ({"model_type": "bert", "num_hidden_layers": 1}, "model.config.is_decoder=true"),
         ({"model_type": "xlnet", "n_layer": 1}, "sees the tokens that it must predict"),
     ],
@@ -84,9 +85,45 @@ def test_a_source_without_a_config_is_refused(tmp_path):
         planned(f"model.source={tmp_path / 'absent'}")
 
 
-def test_a_mistyped_field_is_refused_with_the_nearest():
-    with pytest.raises(Refusal, match="Did you mean num_hidden_layers"):
-        planned("model.config.num_hiden_layers=3")
+def test_a_file_of_weights_is_refused_in_favour_of_its_folder(tmp_path):
+    trainable("llama").save_pretrained(tmp_path)
+    with pytest.raises(Refusal, match=f"model.source={re.escape(str(tmp_path))}$"):
+        planned(f"model.source={tmp_path / 'model.safetensors'}")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "message"),
+    [
+        ("llama", {"num_hiden_layers": 3}, "Did you mean num_hidden_layers"),
+        ("llama", {"rope_parameters": {"rope_thta": 1e6}}, "Did you mean rope_theta"),
+        ("gemma3", {"text_config": {"hiden_size": 64}}, r"text_config\.hiden_size.*Did you mean hidden_size"),
+        ("llama", {"dtype": "bfloat16"}, "Use precision="),
+        ("qwen2", {"sliding_window": 128}, "sliding_window would do nothing"),
+    ],
+)
+def test_a_field_that_is_mistyped_or_would_do_nothing_is_refused(architecture, changes, message):
+    with pytest.raises(Refusal, match=message):
+        load_config(ModelConfig(architecture=architecture, config=changes))
+
+
+SCALING = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SCALING |= {"original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    "stored", [{"rope_theta": 5e5, "rope_scaling": SCALING}, {"rope_parameters": SCALING | {"rope_theta": 5e5}}]
+)
+@pytest.mark.parametrize("change", [{"rope_theta": 2e6}, {"factor": 32.0}])
+def test_one_rotary_setting_changes_and_the_others_stay_in_old_files_and_new(tmp_path, stored, change):
+    (path := tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **stored}))
+    load_config(ModelConfig(source=str(path), config={"rope_parameters": change})).save_pretrained(tmp_path / "saved")
+    assert AutoConfig.from_pretrained(tmp_path / "saved").rope_parameters == SCALING | {"rope_theta": 5e5} | change
+
+
+def test_a_change_to_a_nested_config_keeps_its_other_fields(tmp_path):
+    (path := tmp_path / "config.json").write_text('{"model_type": "gemma3", "text_config": {"hidden_size": 64}}')
+    text = load_config(ModelConfig(source=str(path), config={"text_config": {"num_hidden_layers": 3}})).text_config
+    assert (text.hidden_size, text.num_hidden_layers) == (64, 3)
 
 
 def test_soft_capped_scores_are_never_given_to_a_kernel_that_drops_the_cap():

@@ -77,7 +77,9 @@ def test_it_returns_what_each_role_and_glob_named():
     }
 
 
-@pytest.mark.parametrize("layers", [*ROLES.split(","), ROLES, "blocks.0", "blocks", "*.linear1", "residual,*.linear2", "*"])
+@pytest.mark.parametrize(
+    "layers", [*ROLES.split(","), ROLES, "blocks.0", "blocks", "*.linear1", "residual,*.linear2", "*"]
+)
 @pytest.mark.parametrize("cast_first", [True, False])
 def test_names_ties_and_types_stay_and_the_gradients_are_right(layers, cast_first):
     model = Language().half() if cast_first else Language()
@@ -105,7 +107,9 @@ def test_norm_rescues_a_hand_written_norm():
     assert torch.equal(model(large()), expected.half())
 
 
-@pytest.mark.parametrize("through", [lambda layer, x: layer(x), lambda layer, x: checkpoint(layer, x, use_reentrant=False)])
+@pytest.mark.parametrize(
+    "through", [lambda layer, x: layer(x), lambda layer, x: checkpoint(layer, x, use_reentrant=False)]
+)
 def test_the_decorator_rescues_it_too_and_leaves_its_base_class_alone(through):
     layer, exact = SafeNorm(16).half(), SquareNorm(16).half().double()
     found, expected = through(layer, large()), exact(large().double())
@@ -231,7 +235,8 @@ def test_someone_elses_patch_survives():
 
 
 @pytest.mark.parametrize(
-    ("layer", "offered"), [("*.linaer1", "*.linear1"), ("self_attn", "blocks.0.self_attn"), ("embeding", "embedding")]
+    ("layer", "offered"),
+    [("*.linaer1", "*.linear1"), ("self_attn", "blocks.0.self_attn"), ("embeding", "embedding"), ("HEAD", "head")],
 )
 def test_a_glob_that_matches_nothing_is_refused_with_the_nearest_names(layer, offered):
     with pytest.raises(Refusal, match="matches no module") as refusal:
