@@ -49,6 +49,8 @@ class RunFolder:
         self.metrics_path = self.path / "metrics.jsonl"
         self.numerics_path = self.path / "numerics.jsonl"
         self.events_path = self.path / "events.jsonl"
+        self.reference_path = self.path / "reference.json"  # these two only in a folder of `doctor`
+        self.verdict_path = self.path / "doctor.json"
         self.model_path = self.path / "model"
         self.checkpoints_path = self.path / "checkpoints"
         self.logs_path = self.path / "logs"
@@ -73,6 +75,9 @@ class RunFolder:
     def holds_run(self) -> bool:
         """A run has been launched here. What `plan --out` writes is not one."""
         return self.format_path.is_file() and (self.events_path.exists() or self.checkpoints_path.exists())
+
+    def is_doctors(self) -> bool:
+        return self.format_path.is_file() and self.reference_path.exists()
 
     def require_run(self) -> None:
         if self.holds_run():

@@ -10,14 +10,13 @@ from itertools import count
 from pathlib import Path
 
 from launcher.checkpoint.manifest import DamagedManifest, Manifest, file_checksum, read_manifest
+from launcher.config.schema import HEALTHY_AFTER_STEPS
 from launcher.errors import Refusal
 from launcher.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 SET_ASIDE = "set-aside"
-HEALTHY_AFTER_STEPS = 10
-"""Damage shows in the loss only later, so a checkpoint is trusted once it is this many steps old."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def damage(folder: Path, share: slice = slice(None)) -> str | None:
 
 def newest_whole(folders: Sequence[Path], check: Callable[[Path], str | None] = damage) -> Checkpoint:
     """Warns of each damaged one that it passes over. `folders` is oldest first."""
-    problems = []
+    problems: list[str] = []
     for folder in reversed(folders):
         if (problem := check(folder)) is None:
             for passed in problems:

@@ -17,6 +17,9 @@ Share = Annotated[float, Interval(ge=0, le=1)]
 BelowOne = Annotated[float, Interval(ge=0, lt=1)]
 Text = Annotated[str, MinLen(1)]
 
+HEALTHY_AFTER_STEPS = 10
+"""Damage shows in the loss only later, so a rollback trusts a checkpoint once it is this many steps old."""
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -110,7 +113,7 @@ class ClusterConfig:
     exclude: Text | None = None
     """Nodes to keep away from, as `gpu[03,17]`."""
     dependency: Text | None = None
-    """sbatch's `--dependency`, as `afterok:1234`."""
+    """sbatch's `--dependency`, as `afterok:1234`. A later `resume` does not repeat it."""
     cpus_per_node: Count | Auto = "auto"
     """CPUs of a node's one task. `auto` is four a GPU, or one a process on `hardware=cpu`."""
     memory: Text | None = "auto"

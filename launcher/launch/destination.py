@@ -45,6 +45,19 @@ def named_folders(configs: Sequence[Config], sweep: bool) -> list[RunFolder] | N
     return folders
 
 
+def doctor_folder(config: Config) -> RunFolder | None:
+    """Beside `run.dir`, which stays free for the run itself. None without that."""
+    if config.run.dir is None:
+        if config.cluster.kind == "torchrun":
+            raise Refusal("run.dir: under cluster=torchrun the nodes must agree on it. Name a folder that they share.")
+        return None
+    first = f"{config.run.dir}-doctor"
+    if config.cluster.kind == "torchrun":  # a later node would count past the one that node 0 has made
+        return RunFolder(first)
+    names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
+    return RunFolder(next(name for name in names if not Path(name).exists()))
+
+
 def dated_folders(count: int, sweep: bool) -> list[RunFolder]:
     root = _new_dated_folder()
     return [RunFolder(root / str(n) if sweep else root) for n in range(count)]

@@ -11,6 +11,7 @@ from typing import Any
 from launcher.config.files import from_dict, to_dict
 from launcher.data.tokenizer import load_tokenizer
 from launcher.launch.job import Job
+from launcher.launch.request import for_later_launches
 from launcher.launch.scripts import write_scripts
 from launcher.model.source import copy_generation_config
 from launcher.render.accelerate import accelerate_config
@@ -32,17 +33,17 @@ def write_job(folder: RunFolder, job: Job) -> None:
 
 
 def write_worker_files(folder: RunFolder, job: Job) -> None:
-    asked = job.request.asked
-    asked = replace(asked, data=replace(asked.data, allow_change=False))  # it allows one change, not all later ones
     # Checked as the workers will check it, since the folder's path has not been through the schema.
     config = from_dict(to_dict(replace(job.config, run=replace(job.config.run, dir=str(folder.path)))))
     _write_model(folder, job)
     folder.write_config(config)
     folder.write_json(folder.plan_path, plan_json(job.plan))
+    if job.reference:
+        folder.write_json(folder.reference_path, plan_json(job.reference))
     folder.write_json(folder.deepspeed_path, deepspeed_config(job.plan))
     folder.write_yaml(folder.accelerate_path, accelerate_config(job.plan, folder.deepspeed_path))
     folder.write_json(folder.provenance_path, _provenance(folder, job))
-    folder.write_overrides(job.request.overrides, asked)
+    folder.write_overrides(job.request.overrides, for_later_launches(job.request.asked))
 
 
 def _write_model(folder: RunFolder, job: Job) -> None:

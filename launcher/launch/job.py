@@ -1,10 +1,12 @@
 """From a request to a job that is ready to start. Nothing here writes to the run folder."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from transformers import PreTrainedConfig
 
 from launcher.config.schema import Config
+from launcher.data.cache import cache_folder
 from launcher.data.corpus import Corpus, bytes_to_tokenise, prepare_corpus
 from launcher.data.tokenizer import resolve_tokenizer
 from launcher.errors import Refusal
@@ -33,10 +35,16 @@ class Job:
     """None until `prepare_job`, and after it too if a job of its own is to tokenise it."""
     deferred_bytes: int = 0
     """The text that such a job has to read."""
+    reference: Plan | None = None
+    """Only for `doctor`: the same job in FP32."""
 
     @property
     def config(self) -> Config:
         return self.plan.config
+
+    def with_data(self, **changes: Any) -> "Job":
+        config = replace(self.config, data=replace(self.config.data, **changes))
+        return replace(self, plan=replace(self.plan, config=config))
 
 
 def plan_job(request: Request) -> Job:
@@ -61,6 +69,7 @@ def prepare_job(job: Job) -> Job:
         return fetch_inputs(job)
     folder = job.request.resumed or RunFolder(config.run.dir or RUNS / "new")  # where the run will be, or beside it
     check_slurm(job.plan, folder)
+    job = job.with_data(cache_dir=str(cache_folder(config.data)))  # a container has a home folder of its own
     # An allocation that the user holds already is no login node, and no other job could run in it.
     job = fetch_inputs(job, None if in_allocation() else LARGE_CORPUS_BYTES)
     if job.deferred_bytes:

@@ -8,7 +8,7 @@ from launcher.checkpoint.catalog import Checkpoint, committed_folders, find_chec
 from launcher.config.compose import compose
 from launcher.config.files import to_dict
 from launcher.config.overrides import parse_override
-from launcher.config.schema import Config, InitConfig, RunConfig
+from launcher.config.schema import CheckpointConfig, Config, GuardConfig, InitConfig, RunConfig, WandbConfig
 from launcher.config.tree import leaves
 from launcher.errors import Refusal
 from launcher.run_folder import RunFolder
@@ -40,6 +40,30 @@ class Request:
 
 
 def new_request(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Request:
+    _refuse_doctor_settings(overrides)
+    request = _request(overrides, config_dirs)
+    if request.checkpoint and request.keeps_place and has_spent_budget(request.checkpoint, request.asked):
+        raise Refusal(
+            f"init.checkpoint: step {request.checkpoint.step:,} has spent the budget, so nothing would be trained. "
+            "Raise train.steps or train.tokens, or start from step 0 with init.load=weights."
+        )
+    return request
+
+
+def doctor_request(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Request:
+    """It takes the overrides of the job that it examines, but saves and tracks nothing."""
+    request = _request(overrides, config_dirs)
+    asked = replace(request.asked, checkpoint=CheckpointConfig(enabled=False), guard=GuardConfig())
+    return replace(request, asked=replace(asked, wandb=WandbConfig(mode="disabled")))
+
+
+def _refuse_doctor_settings(overrides: Sequence[str]) -> None:
+    for key in (parse_override(text).key for text in overrides):
+        if key.partition(".")[0] == "doctor":
+            raise Refusal(f"{key} does nothing here, only under `halfstep doctor`. Remove it.")
+
+
+def _request(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Request:
     """A branch starts from its parent's settings, unless it names a recipe."""
     keys = [parse_override(text).key for text in overrides]
     inherits = "init.checkpoint" in keys and "recipe" not in keys
@@ -56,11 +80,6 @@ def new_request(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Reques
         base = replace(parent.read_overrides()[1], run=RunConfig(), init=InitConfig())
         asked = compose(overrides, config_dirs, base=base)
     asked = replace(asked, init=replace(asked.init, checkpoint=f"{parent.path}@{checkpoint.step}"))
-    if asked.init.load == "all" and has_spent_budget(checkpoint, asked):
-        raise Refusal(
-            f"init.checkpoint: step {checkpoint.step:,} has spent the budget, so nothing would be trained. "
-            "Raise train.steps or train.tokens, or start from step 0 with init.load=weights."
-        )
     return Request(tuple(overrides), tuple(config_dirs), asked, parent, checkpoint, asked.init.load == "all")
 
 
@@ -68,6 +87,9 @@ def resume_request(
     folder: RunFolder, step: int | None, overrides: Sequence[str], config_dirs: Sequence[Path]
 ) -> Request:
     """The overrides win over what the run was asked for before."""
+    if folder.is_doctors():
+        raise Refusal(f"{folder.path} holds an examination, not a run. Give the `halfstep doctor` command again.")
+    _refuse_doctor_settings(overrides)
     if any(parse_override(text).key == "recipe" for text in overrides):
         raise Refusal("recipe= cannot be changed on resume. Override single settings, or train a new run.")
     typed_before, before = folder.read_overrides()
@@ -89,6 +111,11 @@ def resume_request(
         earlier = folder if folder.read_provenance()["corpus"] else RunFolder(checkpoint.run_dir)
         return replace(request, earlier=earlier, checkpoint=checkpoint, keeps_place=asked.init.load == "all")
     return request
+
+
+def for_later_launches(asked: Config) -> Config:
+    """Less the settings that hold for one launch. SLURM would refuse a dependency on a job that it has forgotten."""
+    return replace(asked, data=replace(asked.data, allow_change=False), cluster=replace(asked.cluster, dependency=None))
 
 
 def has_spent_budget(checkpoint: Checkpoint, config: Config) -> bool:

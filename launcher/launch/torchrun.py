@@ -26,7 +26,8 @@ def main(parent_pid: int, folder: RunFolder, options: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
 
-    worker = [*python_module("launcher.launch.tether"), str(os.getpid()), *python_module("launcher.train")]
+    module = "launcher.doctor" if folder.is_doctors() else "launcher.train"
+    worker = [*python_module("launcher.launch.tether"), str(os.getpid()), *python_module(module)]
     try:
         run(parse_args([*options, "--signals-to-handle=SIGQUIT", "--no-python", *worker, str(folder.path)]))
     except ChildFailedError as error:

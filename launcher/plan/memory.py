@@ -1,7 +1,9 @@
 """The bytes that a plan needs on a GPU, in a node's main memory and on disk."""
 
+import math
 from dataclasses import dataclass
 
+from launcher.config.schema import HEALTHY_AFTER_STEPS
 from launcher.plan.plan import Plan
 from launcher.plan.shape import head_chunk_tokens
 
@@ -186,7 +188,10 @@ def checkpoints_on_disk(plan: Plan) -> int:
     if not settings.enabled:
         return 0
     milestones = plan.steps // settings.milestone_every if settings.milestone_every else 0
-    return min(settings.keep + milestones + 1, plan.steps)
+    keep = settings.keep
+    if plan.config.guard.on_spike == "rollback":  # the last healthy one is spared, and all after it
+        keep = max(keep, 1 + math.ceil(HEALTHY_AFTER_STEPS / (settings.every or HEALTHY_AFTER_STEPS)))
+    return min(keep + milestones + 1, plan.steps)
 
 
 def format_bytes(count: float) -> str:

@@ -1,42 +1,6 @@
 """`python -m launcher.train RUN_DIR`: one rank of a run."""
 
-import argparse
-import logging
-import os
-import signal
-import sys
-import threading
-
-from launcher.run_folder import RunFolder
-from launcher.train.failure import die
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="One rank of a halfstep run. Start it with torchrun.")
-    parser.add_argument("run_dir")
-    parser.add_argument("--local_rank", "--local-rank", help="passed by older launchers; LOCAL_RANK is what counts")
-    folder = RunFolder(parser.parse_args().run_dir)
-    if "RANK" not in os.environ:
-        parser.error("RANK is not set. Start it with torchrun, or use `halfstep resume RUN`.")
-    rank = int(os.environ["RANK"])
-
-    signalled = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: signalled.set())
-    log = logging.getLogger("launcher")
-    log.addHandler(logging.StreamHandler(sys.stderr))
-    log.setLevel(logging.INFO if rank == 0 else logging.ERROR)
-    log.propagate = False
-    try:
-        import torch.distributed as dist  # slow, so these come after the signal handlers
-
-        from launcher.train.worker import run
-
-        run(folder, signalled)
-        dist.destroy_process_group()
-    except Exception as error:
-        die(folder, rank, error)
-
+from launcher.train.process import run_rank
 
 if __name__ == "__main__":
-    main()
+    run_rank("launcher.train.worker")

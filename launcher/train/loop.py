@@ -27,7 +27,8 @@ def train(job: Job, step: Callable[[], StepMetrics], callbacks: Sequence[Callbac
             row = callback(row)
 
 
-def take_step(job: Job, batches: Batches) -> StepMetrics:
+def take_step(job: Job, batches: Batches, lr: float | None = None) -> StepMetrics:
+    """At the schedule's rate, unless another is given."""
     started, before, engine = time.perf_counter(), replace(job.progress, sequences=job.position), job.engine
     step = before.step + 1
     batch = batches.draw(before.sequences)
@@ -39,7 +40,7 @@ def take_step(job: Job, batches: Batches) -> StepMetrics:
     for inputs, labels in batch.split(job.plan.micro_batch, engine.device):
         loss += engine.accumulate(inputs, labels, counted, before.scale)
         job.watchdog.beat()
-    lr = learning_rate(job.plan.config.optimizer, before.pace.share(step))
+    lr = learning_rate(job.plan.config.optimizer, before.pace.share(step)) if lr is None else lr
     grad_norm = engine.update(lr)
     skipped = not math.isfinite(grad_norm)
     job.progress = before.after_step(job.plan, skipped)

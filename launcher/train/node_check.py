@@ -89,7 +89,7 @@ def _all_reduce_gb_per_s(device: torch.device, node: str, group: dist.ProcessGro
 
 
 def _pair_gb_per_s(config: Config, ranks: Ranks, node: str) -> float | None:
-    """The best bandwidth with either neighbour. A slow node holds up all of a collective, but both of its pairs only."""
+    """The best bandwidth with either neighbour. Only a node that is slow itself is slow in both of its pairs."""
     nodes, size = config.cluster.nodes, int(config.cluster.gpus_per_node)
     if nodes < 3:
         return None

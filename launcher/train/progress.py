@@ -50,7 +50,7 @@ def fresh_progress(plan: Plan) -> Progress:
 def resumed_progress(plan: Plan, stored: dict[str, Any]) -> Progress:
     """What a manifest holds, fitted to settings that may have changed since."""
     scale = stored["loss_scale"] and LossScale(**stored["loss_scale"])
-    saved = Progress(**stored | {"pace": Pace(**stored["pace"]), "loss_scale": scale})
+    saved = replace(Progress(**stored), pace=Pace(**stored["pace"]), loss_scale=scale)
     steps = plan.steps
     if (budget := plan.config.train.tokens) is not None:  # earlier steps may have had another batch size
         steps = saved.step + -(-(budget - saved.tokens) // plan.tokens_per_step)

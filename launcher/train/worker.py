@@ -30,10 +30,11 @@ from launcher.train.callbacks.tracking import Tracking
 from launcher.train.callbacks.validation import Validation
 from launcher.train.guard import GuardStop
 from launcher.train.job import Job
-from launcher.train.loop import train
+from launcher.train.loop import Callback, train
 from launcher.train.node_check import join_checked
 from launcher.train.precision_report import report_precision
 from launcher.train.progress import fresh_progress
+from launcher.train.ranks import Ranks
 from launcher.train.start import start
 from launcher.train.watchdog import Watchdog
 
@@ -43,7 +44,8 @@ _START_UP_S = 600  # nodes can be minutes apart in importing from a shared disk
 
 def run(folder: RunFolder, signalled: threading.Event) -> None:
     """Trains until the budget is spent, the stop file appears or `signalled` is set on any rank."""
-    with open_job(folder) as job:
+    plan = read_plan(folder)
+    with open_job(folder, plan, join(folder, plan)) as job:
         report_precision(job)
         job.log_event("start", steps=job.progress.pace.steps)
         try:
@@ -58,7 +60,7 @@ def run(folder: RunFolder, signalled: threading.Event) -> None:
 def _train(job: Job, signalled: threading.Event, tracking: Tracking, saving: Saving) -> None:
     batches, announce = Batches(job.samples, job.plan, job.ranks), tracking.announce
     step = partial(guarded_step, job, batches, partial(measured_step, job, batches, tracking), announce)
-    guards = [SkipLimit(job), SpikeGuard(job, saving, announce)]
+    guards: list[Callback] = [SkipLimit(job), SpikeGuard(job, saving, announce)]
     try:
         train(job, step, [Stopping(job, signalled), Validation(job), tracking, *guards, saving])
     except GuardStop as stop:
@@ -71,21 +73,25 @@ def _train(job: Job, signalled: threading.Event, tracking: Tracking, saving: Sav
     job.watchdog.stop()  # W&B may take its time over the last rows
 
 
+def join(folder: RunFolder, plan: Plan) -> Ranks:
+    watchdog = Watchdog(folder, int(os.environ["RANK"]), plan.world_size, plan.config.cluster.timeout_s)
+    with watchdog, watchdog.allow(_START_UP_S):
+        return join_checked(folder, plan.config, _COLLECTIVE_TIMEOUT_S)
+
+
 @contextmanager
-def open_job(folder: RunFolder, plan: Plan | None = None) -> Iterator[Job]:
-    """The run as its next step finds it, under its own plan unless another is given."""
+def open_job(folder: RunFolder, plan: Plan, ranks: Ranks) -> Iterator[Job]:
+    """The run as its next step finds it."""
+    from launcher.engine.build import build_engine  # DeepSpeed picks its device when first imported, in `join`
+
     model_config = read_saved_config(folder.model_path)
-    plan = plan or read_plan(folder)
-    config, rank = plan.config, int(os.environ["RANK"])
+    config, rank = plan.config, ranks.rank
     samples = Samples(
         Corpus(**folder.read_provenance()["corpus"]), config.data, config.train.seed, plan.shape.vocab_size
     )
     try:
         with Watchdog(folder, rank, plan.world_size, config.cluster.timeout_s) as watchdog:
             with watchdog.allow(_START_UP_S):
-                ranks = join_checked(folder, config, _COLLECTIVE_TIMEOUT_S)
-                from launcher.engine.build import build_engine  # DeepSpeed picks its device when first imported
-
                 engine = build_engine(plan, model_config, ranks.device)
             with closing(engine):
                 attempt = ranks.first(folder.attempt()) + 1

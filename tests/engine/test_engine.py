@@ -13,9 +13,8 @@ from launcher.model.head import IGNORED
 from launcher.precision.casting import floats_in
 from launcher.train.batches import Batches
 from launcher.train.loop import take_step
-from launcher.train.worker import open_job
 from tests.support.reference import mean_loss, reference_model, relative_error
-from tests.support.runs import QUICK, new_run, on_run_ranks, saved_weights, train
+from tests.support.runs import QUICK, new_run, on_run_ranks, open_job, saved_weights, train
 
 # Adam's first moment is then the step's gradient, and the weights stay put.
 SHOW_GRADIENT = ["optimizer.betas=[0,0.9]", "optimizer.clip=0", "optimizer.lr=0"]

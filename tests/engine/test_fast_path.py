@@ -11,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode  # the documented way
 from launcher.track.jsonl import read_metrics
 from launcher.train.batches import Batches
 from launcher.train.loop import take_step
-from launcher.train.worker import open_job
 from tests.support.reference import check_against_reference
-from tests.support.runs import ALL_ROLES, SENSITIVE, new_run, on_run_ranks, work
+from tests.support.runs import ALL_ROLES, SENSITIVE, new_run, on_run_ranks, open_job, work
 
 FAST = ["train.fast_path=true", "train.micro_batch=3", "model.config.num_hidden_layers=3"]
 

@@ -12,10 +12,9 @@ from launcher.launch.job import plan_job
 from launcher.launch.request import new_request
 from launcher.render.summary import plan_rows
 from launcher.track.jsonl import read_metrics
-from launcher.train.worker import open_job
 from tests.model.tiny import tiny_config, trainable
 from tests.support.reference import check_against_reference
-from tests.support.runs import QUICK, SENSITIVE, new_run, on_run_ranks, work
+from tests.support.runs import QUICK, SENSITIVE, new_run, on_run_ranks, open_job, work
 
 
 def work_uncompiled(folder):

@@ -70,6 +70,12 @@ def work(folder, stop_after=None):
         worker.run(folder, signalled)
 
 
+def open_job(folder):
+    """On a rank: the run as its next step finds it."""
+    plan = worker.read_plan(folder)
+    return worker.open_job(folder, plan, worker.join(folder, plan))
+
+
 def said(folder):
     return folder.worker_log_path.read_text()
 

@@ -10,7 +10,6 @@ import torch
 from launcher.checkpoint.catalog import find_checkpoint, list_checkpoints
 from launcher.errors import Refusal
 from launcher.run_folder import RunFolder
-from launcher.train.worker import open_job
 from tests.support.reference import check_against_reference
 from tests.support.runs import (
     QUICK,
@@ -19,6 +18,7 @@ from tests.support.runs import (
     change_run,
     new_run,
     on_run_ranks,
+    open_job,
     said,
     saved_weights,
     train,

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median
 
 from launcher.checkpoint import catalog
-from launcher.checkpoint.catalog import HEALTHY_AFTER_STEPS
+from launcher.config.schema import HEALTHY_AFTER_STEPS
 from launcher.track.metrics import StepMetrics
 from launcher.train.callbacks.saving import Saving
 from launcher.train.guard import Announce, GuardAction, GuardStop
