@@ -30,7 +30,7 @@ class Panel:
 LOSS = Panel("loss", "Loss", {})
 SCALE = Panel("loss_scale", "Loss scale", {"type": "log"})
 MINOR = (
-    Panel("grad_norm", "Gradient norm", {"type": "log", "exponentformat": "e"}),
+    Panel("grad_norm", "Gradient norm", {"type": "log", "tickformat": ".3~g"}),
     Panel("lr", "Learning rate", {"exponentformat": "e", "rangemode": "tozero"}),
     Panel("tokens_per_s", "Tokens a second", {"rangemode": "tozero"}),
     Panel("mfu", "MFU", {"tickformat": ".0%", "rangemode": "tozero"}),
@@ -100,7 +100,7 @@ def _traces(run: Run, panel: Panel) -> Iterator[dict[str, Any]]:
     steps = _line("steps", _points(run.history, panel, whole, BUCKETS), line)
     if len(run.history) > 2 * BUCKETS and panel is not SCALE:
         # So many steps draw as a band, which would hide both their trend and the other runs.
-        yield steps | {"opacity": 0.25, "line": line | {"width": 0.8}}
+        yield steps | {"opacity": 0.35, "line": line | {"width": 0.8}}
         trend = means(run.history["step"], run.history[panel.field], MEANS)
         yield _line("mean", trend, line) | {"hovertemplate": "mean near step %{x:,.0f}: %{y:.5~g}"}
     else:

@@ -22,43 +22,41 @@ DOMAINS = {"activations": (0, 0.485), "gradients": (0.515, 1)}
 
 
 def heatmap_figure(snapshots: list[Snapshot]) -> go.Figure:
-    """Two traces a snapshot, and a slider that chooses among them. It starts at the last."""
+    """Every snapshot's traces, and a slider that chooses among the snapshots. It starts at the last."""
     rows = [snapshot.row for snapshot in snapshots]
     names = list(dict.fromkeys(name for row in rows for name in row["layers"]))
     height = min(max(ROW_PX * len(names), 160), MOST_PX)
     labels = [as_text(name) for name in names]
     layout: dict[str, Any] = {"annotations": [], "shapes": []}
-    traces = []
+    traces: list[tuple[Snapshot, dict[str, Any]]] = []
     for side, suffix in zip(SIDES, ("", "2"), strict=True):
         low, high = _span([stats for row in rows for stats in measured(row, side).values()])
         axis = f"x{suffix}"
-        for row in rows:
-            shares = _shares([row["layers"].get(name, {}).get(side) for name in names], low, high)
-            traces.append(
-                {"type": "heatmap", "z": shares, "x0": low - APART + 0.5, "dx": 1, "y": labels, "xaxis": axis}
-                | {"coloraxis": "coloraxis", "visible": row is rows[-1], "hoverongaps": False}
-                | {"hovertemplate": "%{y}<br>%{z:.3~%} of its values<extra></extra>"}
-            )
+        for one in snapshots:
+            layers = [one.row["layers"].get(name, {}).get(side) for name in names]
+            for trace in (_cells(layers, labels, low, high), _non_finite(layers, labels, high)):
+                traces.append((one, trace | {"xaxis": axis, "visible": one is snapshots[-1]}))
         layout[f"xaxis{suffix}"] = _exponent_axis(low, high) | {"domain": DOMAINS[side], "anchor": "y"}
         scaled = side == "gradients" and any(row["loss_scale"] != 1 for row in rows)
         heading = side.capitalize() + (", times the loss scale" if scaled else "")
         layout["annotations"].append(title(heading, DOMAINS[side][0], 1 + 34 / height))
         _draw_limits(layout, axis, low, high)
     steps = [
-        {"label": _label(one), "method": "restyle", "args": ["visible", [other is one for other in snapshots] * 2]}
+        {"label": _label(one), "method": "restyle", "args": ["visible", [owner is one for owner, _ in traces]]}
         for one in snapshots
     ]
     slider = {"steps": steps, "active": len(steps) - 1, "y": 0, "pad": {"t": 30}, "currentvalue": {"prefix": "step "}}
     bar = {"tickformat": ".0%", "thickness": 10, "lenmode": "pixels", "len": 150, "y": 1, "yanchor": "top", "x": 1}
     layout |= {
         "template": TEMPLATE,
+        "showlegend": False,
         "height": height + 180,
         "margin": {"l": 8, "r": 8, "t": 60, "b": 120},
-        "yaxis": {"type": "category", "autorange": "reversed", "showgrid": False, "tickfont": {"size": 10}},
+        "yaxis": {"type": "category", "range": [len(names) - 0.5, -0.5], "showgrid": False, "tickfont": {"size": 10}},
         "coloraxis": {"colorscale": COLOURS, "cmin": 0, "cmax": 0.4, "colorbar": bar | {"outlinewidth": 0}},
         "sliders": [slider | {"bordercolor": FAINT, "bgcolor": GRID, "font": {"size": 11}}],
     }
-    return go.Figure(traces, layout)
+    return go.Figure([trace for _, trace in traces], layout)
 
 
 def _label(snapshot: Snapshot) -> str:
@@ -78,16 +76,32 @@ def _span(layers: list[dict[str, Any]]) -> tuple[int, int]:
     return low, high
 
 
-def _shares(layers: list[dict[str, Any] | None], low: int, high: int) -> np.ndarray:
-    """A row a layer: zero, a gap, the exponents from `low` to `high`, a gap, non-finite. NaN where there are none."""
-    grid = np.zeros((len(layers), high - low + 1 + 2 * APART), np.float32)
+def _cells(layers: list[dict[str, Any] | None], labels: list[str], low: int, high: int) -> dict[str, Any]:
+    """A row a layer: the share of zeros, a gap, and those of the exponents from `low` to `high`."""
+    grid = np.zeros((len(layers), APART + high - low + 1), np.float32)
     for shares, stats in zip(grid, layers, strict=True):
-        if stats and stats["count"]:
-            if counts := stats["exponent_counts"]:
-                columns = np.maximum(stats["lowest_exponent"] + np.arange(len(counts)) - low, 0) + APART
-                np.add.at(shares, columns, np.array(counts) / stats["count"])
-            shares[0], shares[-1] = stats["zero_share"], stats["non_finite"] / stats["count"]
-    return np.where(grid > 0, grid, np.float32("nan"))
+        if stats:
+            counts = np.array(stats["exponent_counts"])
+            columns = np.maximum(stats["lowest_exponent"] + np.arange(len(counts)) - low, 0) + APART
+            np.add.at(shares, columns, counts / stats["count"])
+            shares[0] = stats["zero_share"]
+    grid[grid == 0] = np.nan  # left blank
+    hover = {"hoverongaps": False, "hovertemplate": "%{y}<br>%{z:.3~%} of its values<extra></extra>"}
+    return {"type": "heatmap", "z": grid, "x0": low - APART + 0.5, "y": labels, "coloraxis": "coloraxis", **hover}
+
+
+def _non_finite(layers: list[dict[str, Any] | None], labels: list[str], high: int) -> dict[str, Any]:
+    """A mark and not a shade, since one such value in a billion matters."""
+    counts = {label: n for label, stats in zip(labels, layers, strict=True) if stats and (n := stats["non_finite"])}
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "x": [high + APART + 0.5] * len(counts),
+        "y": list(counts),
+        "customdata": list(counts.values()),
+        "marker": {"symbol": "square", "size": 8, "color": ALARM},
+        "hovertemplate": "%{y}<br>%{customdata:,} not finite<extra></extra>",
+    }
 
 
 def _exponent_axis(low: int, high: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
@@ -61,8 +61,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 
 
 def _read(folder: RunFolder, folder_name: str, colour: str) -> Run:
-    parsers = {folder.config_path: yaml.safe_load, folder.plan_path: json.loads, folder.precision_path: json.loads}
-    found = {path.name: _mapping(path, parse) for path, parse in parsers.items()}
+    found = {path.name: _mapping(path) for path in (folder.config_path, folder.plan_path, folder.precision_path)}
     config, plan, precision = found.values()
     settings = dict(leaves(config))
     given_name = settings.get("run.name")
@@ -92,9 +91,9 @@ def _gravest_incidents(events: list[dict[str, Any]]) -> list[tuple[int, int]]:
     return [(attempt, step) for _, attempt, step in sorted(incidents)[:INCIDENTS_WITH_NUMERICS]]
 
 
-def _mapping(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+def _mapping(path: Path) -> dict[str, Any]:
     try:
-        content = parse(path.read_bytes())
+        content = (yaml.safe_load if path.suffix == ".yaml" else json.loads)(path.read_bytes())
     except (FileNotFoundError, ValueError, yaml.YAMLError):
         return {}
     return content if isinstance(content, dict) else {}

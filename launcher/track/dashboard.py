@@ -30,7 +30,7 @@ def save_dashboard(config: WandbConfig) -> str:
         raise Refusal(f"W&B is {mode}. Add wandb.mode=online to save the workspace, or print it with `--json`.")
     try:
         api = wandb.Api()
-        entity = config.entity or api.default_entity
+        entity = config.entity or api.settings["entity"] or api.default_entity  # where a run would log
         if not entity:
             raise Refusal("This W&B account has no default entity. Name one with wandb.entity=NAME.")
         workspace = _saved(api, _workspace(entity, config.project))

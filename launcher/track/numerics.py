@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 SIDES = ("activations", "gradients")
 MOST_LAYERS = 100
 """In a larger model, layers whose names differ only in their numbers share a series."""
@@ -41,15 +43,15 @@ def numerics_figures(row: dict[str, Any]) -> dict[str, Any]:
     return figures
 
 
-def exponent_histogram(row: dict[str, Any], side: str) -> tuple[list[int], list[int]] | None:
+def exponent_histogram(row: dict[str, Any], side: str) -> tuple[np.ndarray, np.ndarray] | None:
     """Counts and bin edges of floor(log2|x|) over all layers. None if no value is finite and non-zero."""
     counts: Counter[int] = Counter()
     for stats in measured(row, side).values():
         counts.update({stats["lowest_exponent"] + index: n for index, n in enumerate(stats["exponent_counts"]) if n})
     if not counts:
         return None
-    edges = list(range(min(counts), max(counts) + 2))
-    return [counts[exponent] for exponent in edges[:-1]], edges
+    edges = np.arange(min(counts), max(counts) + 2)
+    return np.array([counts[exponent] for exponent in edges[:-1]]), edges
 
 
 def measured(row: dict[str, Any], side: str) -> dict[str, dict[str, Any]]:

@@ -37,6 +37,7 @@ class WandbSink:
             self._mode = "offline"
         self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._active = self._mode != "disabled"
+        self._exit_code = 0
         self._thread = threading.Thread(target=self._serve, args=(run_id, plan), name="wandb", daemon=True)
         if self._active:
             self._thread.start()
@@ -53,6 +54,8 @@ class WandbSink:
         self._send(lambda run: run.alert(title, text, level="WARN", wait_duration=ALERT_GAP_S))
 
     def close(self) -> None:
+        """W&B shows the run as failed if an exception is on its way out."""
+        self._exit_code = int(sys.exception() is not None)
         if self._thread.is_alive():
             self._calls.put(None)
             self._thread.join(CLOSE_TIMEOUT_S)
@@ -69,7 +72,7 @@ class WandbSink:
             run = self._start(run_id, plan)
             while (call := self._calls.get()) is not None:
                 call(run)
-            run.finish()
+            run.finish(self._exit_code)
         except Exception as error:
             self._give_up(f"{type(error).__name__}: {error}")
         # wandb would otherwise do this at exit, where nothing limits the wait.

@@ -10,6 +10,8 @@ from launcher.track.metrics import StepMetrics
 from launcher.track.numerics import SIDES, numerics_figures
 from tests.track.numerics_rows import numerics_row, stats
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:wandb_workspaces")
+
 
 class Wandb(BaseHTTPRequestHandler):
     """As much of W&B's GraphQL as saving a view needs. Like W&B, it makes a new view for a save with no id."""
@@ -94,6 +96,12 @@ def test_the_second_save_updates_the_first_view_and_keeps_its_search(halfstep, s
     (view,) = server.views.values()
     spec = json.loads(view["spec"])
     assert (sections(spec), spec["section"]["runSets"][0]["search"]["query"]) == (wanted, "fp16")
+
+
+def test_the_view_goes_to_the_entity_that_runs_go_to(halfstep, server, monkeypatch):
+    monkeypatch.setenv("WANDB_ENTITY", "lab")
+    assert "/lab/halfstep?" in halfstep("dashboard", "wandb.mode=online").out
+    assert [view["entityName"] for view in server.views.values()] == ["lab"]
 
 
 def test_nothing_is_sent_offline_or_without_a_key(halfstep, server, monkeypatch):

@@ -2,6 +2,7 @@ import math
 import os
 import signal
 import threading
+from contextlib import closing
 
 import psutil
 import pytest
@@ -36,7 +37,7 @@ def test_attempts_share_one_run_and_keep_repeated_steps(tmp_path, row, capsys):
     first, second = read_wandb(tmp_path)
     assert first["run"]["run_id"] == second["run"]["run_id"] == "abc123"
     assert first["run"]["config"]["update"]["plan"] == {"zero": 2}
-    assert first["run"]["tags"] == ["a"]
+    assert (first["run"]["tags"], first["exit_code"]) == (["a"], 0)
     assert [(found["step"], found["loss"]) for found in second["rows"]] == [(2, 5 / 2), (3, 5 / 3)]
     assert any(metric.get("step_metric") == "step" for metric in second["metrics"])
     assert f"wandb sync {tmp_path}/wandb/offline-run-" in capsys.readouterr().err
@@ -66,6 +67,14 @@ def test_layers_and_alerts_arrive_against_our_own_step(tmp_path, row, capsys):
     assert found["numerics/activations_exponents.bins"] == list(range(16))
     (alert,) = attempt["alerts"]
     assert (len(alert["title"]), alert["text"], alert["level"]) == (63, "blocks.0.mlp moved to FP32", "WARN")
+
+
+def test_a_run_that_raises_ends_as_failed_with_its_last_alert(tmp_path):
+    with pytest.raises(OverflowError), closing(open_sink(tmp_path)) as sink:
+        sink.alert("overflow at step 3: stop", "text")
+        raise OverflowError
+    (attempt,) = read_wandb(tmp_path)
+    assert (attempt["exit_code"], len(attempt["alerts"])) == (1, 1)
 
 
 def test_online_without_a_key_logs_offline_and_says_so(tmp_path, row, capsys):

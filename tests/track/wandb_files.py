@@ -7,7 +7,7 @@ import sys
 
 
 def read_wandb(run_dir):
-    """For each attempt: its run record, its metric definitions, its alerts and its history rows."""
+    """For each attempt: its run record, its metric definitions, its alerts, its history rows and its exit code."""
     attempts = []
     for path in sorted(run_dir.glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.parent.name):
         command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", path]
@@ -20,6 +20,7 @@ def read_wandb(run_dir):
                 "metrics": [record["metric"] for record in records if record["type"] == "metric"],
                 "alerts": [record["alert"] for record in records if record["type"] == "alert"],
                 "rows": [record["history"]["item"] for record in records if record["type"] == "history"],
+                "exit_code": next(record["exit"].get("exit_code", 0) for record in records if record["type"] == "exit"),
             }
         )
     return attempts

@@ -1,0 +1,59 @@
+import math
+
+import pytest
+
+from tests.report.pages import guard_event, made_up_run, page_of, step_row
+
+
+def points(trace):
+    return [(x, y) for x, y in zip(trace["x"], trace["y"], strict=True) if math.isfinite(x)]
+
+
+def test_runs_are_overlaid_and_only_those_with_a_loss_scale_are_on_its_panel(tmp_path):
+    scaled = [step_row(1, skipped=True), step_row(2, loss_scale=512, val_loss=2.75)]
+    plain = [step_row(1, loss=4, loss_scale=1), step_row(2, loss=None, loss_scale=1, skipped=True)]
+    page = page_of(made_up_run(tmp_path / "a/0", scaled), made_up_run(tmp_path / "b/0", plain))
+    first, second = page.traces("Loss", "steps")
+    assert (first["name"], points(first), second["name"], second["y"][0]) == ("a/0", [(1, 5), (2, 2.5)], "b/0", 4)
+    assert first["line"]["color"] != second["line"]["color"]
+    assert [points(trace) for trace in page.traces("Loss scale", "steps")] == [[(1, 1024), (2, 512)]]
+    assert [points(trace) for trace in page.traces("Loss scale", "skipped")] == [[(1, 1024)]]
+    assert [points(trace) for trace in page.traces("Loss", "skipped")] == [[(2, 4)]]
+    assert [points(trace) for trace in page.traces("Loss", "validation")] == [[(2, 2.75)]]
+    assert [trace["name"] for trace in page.charts[0]["data"] if trace["showlegend"]] == ["a/0", "b/0"]
+    assert (page.row("a/0")[3:6], page.row("b/0")[3:6]) == (["2.5000", "2.7500", "1"], ["not finite", "-", "1"])
+
+
+def test_a_rollback_leaves_its_spike_in_sight(tmp_path):
+    rows = [
+        step_row(1),
+        step_row(2),
+        step_row(3, loss=50),
+        step_row(2, attempt=2, loss=1),
+        step_row(3, attempt=2, loss=2),
+    ]
+    page = page_of(made_up_run(tmp_path / "mine", rows, events=[guard_event(3, "rollback", "Back to step 1.")]))
+    (steps,), (superseded,), (guard,) = (page.traces("Loss", kind) for kind in ("steps", "superseded", "guard"))
+    assert (points(steps), points(superseded)) == ([(1, 5), (2, 1), (3, 2)], [(2, 2.5), (3, 50)])
+    assert (guard["x"], guard["text"]) == ([3], ["rollback"])
+    assert page.row("3") == ["overflow", "rollback", "Back to step 1."]
+
+
+def test_a_long_troubled_run_is_thinned_but_keeps_what_matters(tmp_path):
+    rows = [step_row(step, loss=2 + step % 2, skipped=step % 3 == 0) for step in range(1, 40_001)]
+    rows[12_344]["loss"], rows[23_455]["loss"], rows[30_002]["loss_scale"] = 99, None, 2
+    events = [
+        guard_event(7),
+        *(guard_event(step, "warn") for step in range(10, 40_000, 10)),
+        guard_event(39_995, "stop"),
+    ]
+    page = page_of(made_up_run(tmp_path / "mine", rows, events=events))
+    assert max(len(trace["x"]) for trace in page.charts[0]["data"]) < 3000
+    (steps,), (mean,), (guard,) = (page.traces("Loss", kind) for kind in ("steps", "mean", "guard"))
+    loss = dict(points(steps))
+    assert loss[12_345] == 99 and math.isnan(loss[23_456]) and set(range(39_945, 40_001)) <= loss.keys()
+    assert mean["y"][0] == pytest.approx(2.5, abs=0.01)
+    assert (30_003, 2) in points(*page.traces("Loss scale", "skipped"))
+    assert [text for text in guard["text"] if text != "warn"] == ["promote", "stop"]
+    assert (page.row("7")[1], page.row("39,995")[1]) == ("promote", "stop")
+    assert page.row("mine")[5:7] == ["13,333", "4,001"] and "3801 more are in events.jsonl" in page.text
