@@ -49,7 +49,7 @@ def doctor(overrides: Overrides = None, as_json: AsJson = False, config_dirs: Co
 
 def verdict_text(verdict: dict[str, Any]) -> str:
     trials = verdict["trials"]
-    header = ["trial", "format", "loss gap", "worst gradient error", "logit KL", "speed", "memory a rank"]
+    header = ["trial", "format", "loss", "gap", "worst gradient error", "logit KL", "speed", "memory a rank"]
     parts = [table([header, *(_trial_row(name, trial, trials["fp32"]) for name, trial in trials.items())])]
     parts.append("\n".join(verdict["notes"]))
     parts.append("\n".join(_finding_lines(verdict["findings"])) or "ok: no findings.")
@@ -68,6 +68,7 @@ def _trial_row(name: str, trial: dict[str, Any], exact: dict[str, Any]) -> list[
     return [
         name,
         trial["precision"],
+        f"{trial['losses'][0]:.3f} to {trial['losses'][-1]:.3f}" if trial["losses"] else "-",
         "-" if trial["loss_gap"] is None else f"{trial['loss_gap']:.2%}",
         "-" if worst is None else f"{errors[worst]:.1%} ({worst})",
         "-" if trial["kl"] is None else f"{trial['kl']:.2g}",

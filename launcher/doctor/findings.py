@@ -47,8 +47,9 @@ def fp32_failure(exact: Trial) -> Finding | None:
         remedy = "Lower optimizer.lr." if losses else "Look for damage in the starting weights."
     elif incidents.stuck_skips:
         what, remedy = "the gradients are not finite", "Lower optimizer.lr, or look for damaged weights."
-    elif (last := median(_last_fifth(losses))) > 1.5 * losses[0] + 0.5:
-        what, remedy = f"the loss rises from {losses[0]:.3g} to {last:.3g}", "Lower optimizer.lr, or warm up longer."
+    elif max(losses) > 1.5 * losses[0] + 0.5 and median(_last_fifth(losses)) > 0.95 * losses[0]:
+        what = f"the loss rises from {losses[0]:.3g} to {max(losses):.3g} and does not recover"
+        remedy = "Lower optimizer.lr, or warm up longer."
     elif not exact.weights_moved:
         what, remedy = "the weights never move", "Raise optimizer.lr."
     else:
