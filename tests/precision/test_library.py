@@ -1,10 +1,12 @@
 """`fp32` and `keep_in_fp32` on models that are not from transformers."""
 
 import pickle
+import re
 import subprocess
 import sys
 from collections import OrderedDict, defaultdict, namedtuple
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
@@ -252,3 +254,9 @@ def test_a_role_that_the_model_lacks_is_refused():
 def test_the_library_imports_no_trainer():
     code = "import sys, launcher.precision; print({'deepspeed', 'transformers', 'hydra'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_example_in_the_docs_runs():
+    page = (Path(__file__).parents[2] / "docs" / "precision.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(example, {})
