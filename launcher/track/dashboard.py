@@ -12,6 +12,7 @@ from launcher.track.numerics import SIDES
 from launcher.track.wandb_mode import has_key, resolve_mode
 
 NAME = "halfstep"
+RETRIES = 2
 
 
 def dashboard_json(config: WandbConfig) -> dict[str, Any]:
@@ -29,6 +30,8 @@ def save_dashboard(config: WandbConfig) -> str:
     if (mode := resolve_mode(config)) != "online":  # wandb-workspaces would send its requests all the same
         raise Refusal(f"W&B is {mode}. Add wandb.mode=online to save the workspace, or print it with `--json`.")
     try:
+        # Left alone, the client retries an unreachable server for minutes, in silence. No public setting ends it.
+        wandb.setup(wandb.Settings(x_graphql_retry_max=RETRIES, x_graphql_retry_wait_min_seconds=0.2))
         api = wandb.Api()
         entity = config.entity or api.settings["entity"] or api.default_entity  # where a run would log
         if not entity:

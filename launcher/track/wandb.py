@@ -69,7 +69,7 @@ class WandbSink:
 
     def _serve(self, run_id: str, plan: dict[str, Any]) -> None:
         try:
-            run = self._start(run_id, plan)
+            run = self._start_anywhere(run_id, plan)
             while (call := self._calls.get()) is not None:
                 call(run)
             run.finish(self._exit_code)
@@ -78,6 +78,19 @@ class WandbSink:
         # wandb would otherwise do this at exit, where nothing limits the wait.
         with suppress(Exception):
             sys.modules["wandb"].teardown()
+
+    def _start_anywhere(self, run_id: str, plan: dict[str, Any]) -> Any:
+        """Compute nodes often share the login node's key, but not its route to W&B."""
+        if self._mode == "online":
+            import wandb
+
+            try:
+                return self._start(run_id, plan)
+            except wandb.Error as error:
+                _say(f"warning: W&B did not start online, so it logs offline ({error})")
+                wandb.teardown()
+                self._mode = "offline"
+        return self._start(run_id, plan)
 
     def _start(self, run_id: str, plan: dict[str, Any]) -> Any:
         if self._mode == "offline":

@@ -20,7 +20,7 @@ class Wandb(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         body = json.dumps(self.answer(request["query"], request.get("variables") or {})).encode()
-        self.send_response(200)
+        self.send_response(self.server.status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -50,7 +50,7 @@ class Wandb(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Wandb) as mock:
-        mock.requests, mock.views, mock.projects = [], {}, set()
+        mock.requests, mock.views, mock.projects, mock.status = [], {}, set(), 200
         threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{mock.server_port}")
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
@@ -115,3 +115,10 @@ def test_a_refusing_server_gives_one_message(halfstep, server):
     result = halfstep("dashboard", "wandb.mode=online", "wandb.entity=strangers")
     assert (result.status, server.views) == (1, {})
     assert "permission denied" in result.err and "Traceback" not in result.err
+
+
+def test_a_server_that_is_down_is_tried_three_times(halfstep, server):
+    server.status = 503
+    result = halfstep("dashboard", "wandb.mode=online")
+    assert (result.status, len(server.requests)) == (1, 3)
+    assert "Check the network" in result.err

@@ -12,7 +12,7 @@ from tests.support.runs import new_run, train
 from tests.track.wandb_files import read_wandb
 
 # The scale is too high for the first gradients, and the rate so high that the forward pass soon overflows.
-TROUBLED = ["precision=fp16", "precision.loss_scale.initial=1048576", "optimizer.lr=2", "train.steps=16"]
+TROUBLED = ["precision=fp16", "precision.loss_scale.initial=1048576", "optimizer.lr=8", "train.steps=16"]
 
 
 @pytest.fixture(scope="module")

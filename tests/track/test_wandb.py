@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
@@ -83,6 +84,29 @@ def test_online_without_a_key_logs_offline_and_says_so(tmp_path, row, capsys):
     sink.close()
     assert "no API key" in capsys.readouterr().err
     assert len(list(tmp_path.glob("wandb/offline-run-*/*.wandb"))) == 1
+
+
+class Down(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.send_error(503)
+
+    def log_message(self, *_):
+        pass
+
+
+def test_with_the_server_down_it_logs_offline_and_loses_no_step(tmp_path, row, capsys, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Down) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("WANDB_INIT_TIMEOUT", "1")
+        with closing(open_sink(tmp_path, "online")) as sink:
+            sink.log(row(1))
+            sink.log(row(2))
+        server.shutdown()
+    said = capsys.readouterr().err
+    assert "did not start online" in said and "wandb sync" in said and "W&B failed" not in said
+    assert [found["step"] for found in read_wandb(tmp_path)[0]["rows"]] == [1, 2]
 
 
 def test_disabled_writes_nothing(tmp_path, row):
