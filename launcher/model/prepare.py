@@ -53,7 +53,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, extra_fp32_layers: tuple[s
         return
     in_16_bits = DTYPES[plan.precision] in HALF and not stored
     if plan.fast_path and fp32_head and in_16_bits and type(head) is nn.Linear:
-        head.forward = partial(fp32_logits_of, head)
+        head.forward = partial(fp32_logits_of, head)  # type: ignore[method-assign]
     model.forward = partial(_plain_loss, model)
 
 
