@@ -158,6 +158,13 @@ class RunFolder:
         """How often training has started here. Rank 0 logs `start`, then `finish` or `stop` with `step`."""
         return sum(event["kind"] == "start" for event in self.read_events())
 
+    def locate(self, rank: int) -> str:
+        """As `3 on node2`, once this launch's node check has recorded the nodes."""
+        latest = [event for event in self.read_events() if event["kind"] in ("launch", "allocate", "check")][-1:]
+        if not latest or latest[0]["kind"] != "check":
+            return str(rank)
+        return f"{rank} on {latest[0]['nodes'][rank // int(self.read_config().cluster.gpus_per_node)]}"
+
     def record_error(self, rank: int, error: BaseException) -> None:
         """Leave the error for the launcher to show. The worker then exits, printing nothing, with no collective."""
         if isinstance(error, Refusal | RunFailure):

@@ -54,6 +54,9 @@ def check_cluster(cluster: ClusterConfig) -> None:
     for name, value in cluster.env.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or not str(value).isprintable():
             raise Refusal(f"cluster.env: {name!r} needs a name of letters, digits and _, and a value on one line.")
+    for line in cluster.setup:
+        if line.lstrip().startswith("#SBATCH"):
+            raise Refusal(f"cluster.setup: sbatch would not see `{line}` there. Put its option in cluster.directives.")
     for key in ("directives", "tokenize_directives"):
         for directive in getattr(cluster, key):
             _check_directive(key, directive)
@@ -93,9 +96,11 @@ def _check_secrets(cluster: ClusterConfig) -> None:
     held = {value: name for name, value in os.environ.items() if re.fullmatch(_SECRET_NAME, name) and len(value) >= 16}
     texts = {key: "\n".join(getattr(cluster, key)) for key in ("setup", "directives", "tokenize_directives")}
     texts["env"] = "\n".join(f"{name}=_{value}" for name, value in cluster.env.items())
+    texts["container"] = cluster.container or ""
     for key, text in texts.items():
         # NAME=$(cat FILE) and NAME=$OTHER only say where the secret is.
         names = re.findall(rf"""\b({_SECRET_NAME})=["']?[^\s"'$`]""", text)
+        names += ["a URL's password"] if re.search(r"://[^\s/:@]+:[^\s/@$`]+@", text) else []
         if names := names or [name for value, name in held.items() if value in text]:
             raise Refusal(
                 f"cluster.{key} holds {names[0]}, which would be written to the run folder. "

@@ -20,7 +20,12 @@ def with_absolute_paths(config: Config, base: Config) -> Config:
     )
     init = replace(config.init, checkpoint=config.init.checkpoint and _absolute_checkpoint(config.init.checkpoint))
     run = replace(config.run, dir=config.run.dir and _absolute(config.run.dir))
-    return replace(config, model=model, data=data, init=init, run=run)
+    cluster = config.cluster
+    if cluster.container and cluster.container != base.cluster.container:
+        cluster = replace(cluster, container=_absolute_if_local(cluster.container))
+    if cluster.python and "/" in cluster.python and not cluster.container:
+        cluster = replace(cluster, python=_absolute(cluster.python))
+    return replace(config, model=model, data=data, init=init, run=run, cluster=cluster)
 
 
 def _absolute(path: str) -> str:

@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 
 from launcher.errors import Refusal
 from launcher.launch.allocation import ATTACHED, START_AGAIN
@@ -12,7 +11,7 @@ from launcher.launch.blame import first_error, gist
 from launcher.launch.interrupts import catch_interrupts
 from launcher.launch.node import Rendezvous, run_node
 from launcher.launch.relay import Relay
-from launcher.launch.status import last_change
+from launcher.launch.status import AT_REST, last_change
 from launcher.launch.verdict import Ending, judge, saved_step
 from launcher.render.sbatch import NOTHING_TO_DO, REQUEUE
 from launcher.run_folder import RunFolder
@@ -25,12 +24,14 @@ def tokenize(folder: RunFolder) -> int:
 
 def begin(folder: RunFolder) -> int:
     job_id, nodes = os.environ["SLURM_JOB_ID"], int(os.environ["SLURM_JOB_NUM_NODES"])
-    if last_change(folder.read_events())["kind"] == "finish":
+    last = last_change(folder.read_events())["kind"]
+    if last == "finish":
         print(f"Job {job_id}: this run has finished.")
         return NOTHING_TO_DO
     if folder.stop_path.exists():
         print(f"Job {job_id}: a stop was asked for.")
-        folder.log_event("stop", step=saved_step(folder))
+        if last not in AT_REST:
+            folder.log_event("stop", step=saved_step(folder))
         folder.clear_stop()
         return NOTHING_TO_DO
     if nodes != (planned := folder.read_config().cluster.nodes):
@@ -72,7 +73,8 @@ def end(folder: RunFolder, status: str, queue: str) -> int:
     verdict = judge(ending, folder.read_events(), folder.read_config().cluster.max_restarts)
     if verdict.event:
         folder.log_event(verdict.event, **verdict.fields)
-    folder.clear_stop()
+    if state == "RUNNING":  # or else SLURM may requeue the job, and a stop must hold then too
+        folder.clear_stop()
     shown_by_launcher = attached and verdict.event == "fail"
     error = failure if verdict.event in ("fail", "restart") and not shown_by_launcher else None
     for text in filter(None, (verdict.words, error)):  # the error comes last
@@ -88,9 +90,8 @@ def _complete(folder: RunFolder, large: bool) -> None:
     from launcher.launch.job import LARGE_CORPUS_BYTES, fetch_inputs, plan_job
     from launcher.launch.request import resume_request
 
-    request = resume_request(folder, None, [], [])
-    data = replace(request.asked.data, allow_change=folder.read_config().data.allow_change)
-    job = plan_job(replace(request, asked=replace(request.asked, data=data)))
+    job, launched = plan_job(resume_request(folder, None, [], [])), folder.read_config().data
+    job = job.with_data(allow_change=launched.allow_change, cache_dir=launched.cache_dir)
     job = fetch_inputs(job, None if large else LARGE_CORPUS_BYTES)
     if job.corpus is None:
         raise Refusal("data.path is too large to tokenise while GPUs wait. `halfstep resume RUN` gives it a CPU job.")

@@ -4,15 +4,12 @@ from launcher.run_folder import RunFolder
 
 
 def first_error(folder: RunFolder) -> str | None:
-    """That of the rank that failed first, with its node where the node check has recorded the nodes."""
+    """That of the rank that failed first."""
     errors = folder.read_errors()
     if not errors:
         return None
-    first, cluster = errors[0], folder.read_config().cluster
-    events = folder.read_events()
-    begun = max((index for index, event in enumerate(events) if event["kind"] in ("launch", "allocate")), default=0)
-    nodes = next((event["nodes"] for event in reversed(events[begun:]) if event["kind"] == "check"), None)
-    who = f"Rank {first.rank}" + (f" on {nodes[first.rank // int(cluster.gpus_per_node)]}" if nodes else "")
+    first = errors[0]
+    who = f"Rank {folder.locate(first.rank)}"
     return f"{who} failed:\n{first.traceback.rstrip()}" if first.traceback else f"{who} failed: {first.message}"
 
 

@@ -12,11 +12,12 @@ from launcher.launch.interrupts import catch_interrupts
 from launcher.launch.local import attempt
 from launcher.launch.node import Rendezvous, join_s
 from launcher.launch.relay import Relay
-from launcher.launch.request import changed_settings
+from launcher.launch.request import changed_settings, for_later_launches
 from launcher.launch.status import last_change
 from launcher.run_folder import RunFolder
 
 _DEFAULT_PORT = "29500"  # torchrun's own
+_LEADER_ENDS_S = 30
 
 
 def find_rendezvous(config: Config) -> Rendezvous | None:
@@ -60,12 +61,15 @@ def follow(asked: Config, folder: RunFolder) -> RunFailure | None:
     assert rendezvous
     _await_leader(rendezvous, folder, join_s(asked))
     theirs = folder.read_overrides()[1]
-    ours = replace(asked, run=theirs.run, data=replace(asked.data, allow_change=False))
+    ours = replace(for_later_launches(asked), run=theirs.run)
     if differing := changed_settings(theirs, ours):
         raise Refusal(f"{', '.join(differing)}: node 0 was given other settings. Give every node the same command.")
     log = folder.worker_log_path.with_stem(f"train-node-{rendezvous.node_rank}")
     with catch_interrupts() as interrupts:
         failure = attempt(folder, Relay(log), interrupts, rendezvous)
+    deadline = time.monotonic() + _LEADER_ENDS_S  # so that the status printed here is the final one
+    while folder.in_use() and not interrupts.abort and time.monotonic() < deadline:
+        time.sleep(0.5)
     return RunFailure(failure) if failure else None
 
 

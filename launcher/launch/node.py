@@ -112,8 +112,8 @@ def _supervise(
         if failed_at is None and now - looked_at > LOOK_S:
             looked_at, failed_at = now, now if folder.read_errors() else None
         elif failed_at is not None and now - failed_at > GRACE_S:
-            # They wait in a collective for a rank that is gone. With none left, torchrun may wait for its node.
-            if not _kill_workers(torchrun) and now - failed_at > 4 * GRACE_S:
+            any_left = _kill_workers(torchrun)  # they wait in a collective for a rank that is gone
+            if not any_left and now - failed_at > 4 * GRACE_S:  # torchrun itself waits for another node
                 break
     # Not until the end of the pipe: a worker's own child, such as W&B's service, may still hold it open.
     while not interrupts.abort and relay.pump(pipe, 0):

@@ -32,11 +32,19 @@ def check_slurm(plan: Plan, folder: RunFolder) -> None:
     count, size = checkpoints_on_disk(plan), checkpoint_bytes(plan)
     needed = max(count * size - held, size) if count else 0
     _check_room("run.dir", folder.path, needed, "the checkpoints", "Lower checkpoint.keep, or choose another folder.")
+    key, program = (
+        ("container", config.cluster.container) if config.cluster.container else ("python", config.cluster.python)
+    )
+    if program and program.startswith("/") and not Path(program).exists():
+        log.warning(f"cluster.{key}: there is no {program} here. The job will fail unless its nodes have one.")
     script = render_scripts(plan, folder, tokenize=False)[folder.sbatch_path]
     if in_allocation():
         check_allocation(config)
         return
-    remedy = "Check cluster.partition, cluster.account, cluster.time and what the job asks of a node."
+    remedy = (
+        "Check cluster.partition, cluster.account, cluster.time and what the job asks of a node. "
+        "Nodes that are down or reserved do not count."
+    )
     try_submission(job_options(plan, folder), script, remedy)
     if time_limit_s(config.cluster) and not config.checkpoint.enabled:
         log.warning("With checkpoint.enabled=false, the run cannot go on past cluster.time.")

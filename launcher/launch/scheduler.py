@@ -42,8 +42,14 @@ def in_allocation() -> bool:
 
 
 def try_submission(options: Sequence[str], script: str, remedy: str) -> None:
-    """Refuses a job that SLURM would."""
-    _ask(["sbatch", "--test-only", *options], script, remedy)
+    """Refuses a job that SLURM sees no way to start."""
+    try:
+        _ask(["sbatch", "--test-only", *options], script, remedy)
+    except Refusal as refusal:
+        # Its answer for a reservation that has yet to begin, though such a job is taken and waits.
+        reserved = any(option.startswith("--reservation=") for option in options)
+        if not (reserved and "Invalid time specified" in str(refusal)):
+            raise
 
 
 def submit(options: Sequence[str], script: Path) -> str:
@@ -63,9 +69,10 @@ def jobs_of(folder: RunFolder) -> list[QueuedJob]:
     if not folder.sbatch_path.exists() or not shutil.which("squeue"):
         return []
     owner = folder.sbatch_path.stat().st_uid
-    listing = _ask(["squeue", "--noheader", "--all", "--states=all", f"--user={owner}", "--format=%i|%T|%r|%o"])
-    rows = [line.split("|", 3) for line in listing.splitlines() if line.count("|") >= 3]
-    jobs = [QueuedJob(number, state, reason, Path(script)) for number, state, reason, script in rows]
+    columns = "--format=%i\t%T\t%r\t%Z\t%o"  # the script's path may be relative to the job's working folder
+    listing = _ask(["squeue", "--noheader", "--all", "--states=all", f"--user={owner}", columns])
+    rows = [line.split("\t") for line in listing.split("\n") if line.count("\t") == 4]
+    jobs = [QueuedJob(number, state, reason, Path(*script)) for number, state, reason, *script in rows]
     names = (folder.sbatch_path.name, folder.tokenize_sbatch_path.name)
     ours = [job for job in jobs if job.script.name in names and job.script.parent.resolve() == folder.path.resolve()]
     return sorted(ours, key=lambda job: (len(job.id), job.id))

@@ -20,7 +20,8 @@ def render_scripts(plan: Plan, folder: RunFolder, tokenize: bool) -> dict[Path, 
     if config.cluster.kind != "slurm":
         return {}
     python = config.cluster.python or (config.cluster.container and "python3")
-    site = Site([python, "-u", "-P"] if python else python_command(), _paths_read(config, folder))
+    mounts, hub = _paths_read(config, folder), Path(HF_HUB_CACHE)
+    site = Site([python, "-u", "-P"] if python else python_command(), mounts, hub if hub in mounts else None)
     scripts = {folder.sbatch_path: job_script(plan, folder, site)}
     return scripts | ({folder.tokenize_sbatch_path: tokenize_script(config, folder, site)} if tokenize else {})
 
@@ -44,4 +45,4 @@ def _paths_read(config: Config, folder: RunFolder) -> list[Path]:
     for name in (config.model.source, config.data.tokenizer):
         if name not in (None, "auto", "bytes"):
             paths.append(Path(name if Path(str(name)).is_absolute() else HF_HUB_CACHE))
-    return [folder.path, *(path for path in paths if path.exists())]
+    return [folder.path, *(path for path in paths if path.exists() and path != path.parent)]

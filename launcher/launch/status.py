@@ -133,11 +133,15 @@ def _state(
         return "failed", "It was killed, or its machine went down."
     if unsure:
         return "queued" if leaving or kind == "submit" else "running", None
-    # Once SLURM has forgotten a job, only its log tells whether it ever left the queue for a node.
-    never_ran = leaving or (kind == "submit" and not _is_newer(folder.worker_log_path, folder.sbatch_path))
-    if job.state == "CANCELLED" and job.reason != "DependencyNeverSatisfied" if job else never_ran:
+    logged = _is_newer(folder.worker_log_path, folder.sbatch_path)
+    if job:
+        cancelled = job.state == "CANCELLED" and job.reason != "DependencyNeverSatisfied"
+    else:  # once SLURM has forgotten a job, only its log tells whether it ever left the queue for a node
+        cancelled = leaving or (kind == "submit" and not logged)
+    if cancelled:
         return "stopped", None
-    return "failed", f"Job {job_id} ended {f'as {job}' if job else 'without a word'}. See {folder.worker_log_path}."
+    remedy = f"See {folder.worker_log_path}." if logged else "It left no log: can the nodes write to the run folder?"
+    return "failed", f"Job {job_id} ended {f'as {job}' if job else 'without a word'}. {remedy}"
 
 
 def _is_newer(path: Path, other: Path) -> bool:

@@ -7,6 +7,10 @@ from launcher.checkpoint.catalog import list_checkpoints
 from launcher.launch.status import last_change
 from launcher.run_folder import RunFolder
 
+_NO_PROGRESS = (
+    "The time ran out with no new checkpoint. Raise cluster.time or cluster.save_ahead_s, and keep checkpoint.enabled."
+)
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -45,9 +49,8 @@ def judge(ending: Ending, events: list[dict[str, Any]], max_restarts: int) -> Ve
     if ending.can_requeue and not ending.stop_asked and (ending.out_of_time or (running and paused)):
         if ending.saved > allocation["saved"]:
             return Verdict("requeue", f"Saved at step {ending.saved:,}. Back into the queue.", {"step": ending.saved})
-        error = "The time ran out with no new checkpoint. Raise cluster.time or cluster.save_ahead_s, and keep checkpoint.enabled."
-        return Verdict("fail", error, {"error": error})
-    if not (running and ending.failure):
+        return Verdict("fail", _NO_PROGRESS, {"error": _NO_PROGRESS})
+    if not (ending.failure and (running or ending.stop_asked)):
         # After preemption and a node's failure SLURM requeues the job itself. After scancel nothing may.
         return Verdict(None) if last == "stop" else Verdict("stop", None, {"step": ending.saved})
 

@@ -36,6 +36,8 @@ class Site:
     """The interpreter and its flags."""
     mounts: Sequence[Path] = ()
     """What a container has to see."""
+    hub_cache: Path | None = None
+    """The mount that holds the downloaded model or tokenizer."""
 
 
 def job_script(plan: Plan, folder: RunFolder, site: Site) -> str:
@@ -103,8 +105,10 @@ def slurm_rows(plan: Plan) -> list[tuple[str, str]]:
     if cluster.kind != "slurm":
         return []
     limit_s = time_limit_s(cluster)
-    limit = f"{limit_s / 3600:.3g} h" if limit_s and limit_s >= 3600 else limit_s and f"{limit_s / 60:.3g} min"
-    limit = limit or cluster.time or "the partition's default"
+    if limit_s is None:
+        limit = cluster.time or "the partition's default"
+    else:
+        limit = f"{limit_s / 3600:.3g} h" if limit_s >= 3600 else f"{limit_s / 60:.3g} min"
     return [("time limit", f"{limit}; the job saves {save_ahead_s(plan):,} s ahead of it, and requeues")]
 
 
@@ -162,6 +166,9 @@ def _mounts(config: Config, site: Site) -> str:
 def _render(name: str, config: Config, folder: RunFolder, site: Site, options: list[str], gpus: bool = True) -> str:
     cluster = config.cluster
     python, pyxis = list(site.python), []
+    variables = ({"HF_HUB_CACHE": site.hub_cache} if site.hub_cache else {}) | cluster.env
+    if cluster.container and variables:  # set inside it, since the image's own would beat the job's
+        python = ["env", *(f"{name}={value}" for name, value in variables.items()), *python]
     if cluster.container and cluster.container_runtime == "pyxis":
         pyxis = [f"--container-image={cluster.container}", f"--container-mounts={_mounts(config, site)}"]
     elif cluster.container:

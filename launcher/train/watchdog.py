@@ -1,6 +1,7 @@
 """Ends a rank that makes no progress, with its stack on record."""
 
 import faulthandler
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from launcher.train.failure import die
 
 _GRACE_S = 3
 """For the other ranks' watchdogs to write their stacks too."""
+_READERS = 8
 _STDERR = 2
 _WAITING_IN = ("torch/distributed/", "launcher/train/ranks.py")
 
@@ -26,7 +28,6 @@ class Watchdog:
 
     def __enter__(self) -> "Watchdog":
         self.beat()
-        self._stack_path(self._rank).unlink(missing_ok=True)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         return self
 
@@ -60,9 +61,14 @@ class Watchdog:
         self.stop()
         with suppress(OSError), self._stack_path(self._rank).open("w") as file:
             faulthandler.dump_traceback(file)
-        time.sleep(_GRACE_S)
+        # Only a few ranks read the stacks, or a large job would swamp its disk. The first to end is the one shown.
+        reads = self._rank % math.ceil(self._world_size / _READERS) == 0
+        time.sleep(_GRACE_S if reads else 4 * _GRACE_S)
+        blame = ""
+        with suppress(OSError):
+            blame = self._blame() if reads else ""
         message = (
-            f"No progress for {self._timeout_s:g} s.{self._blame()} Every rank's stack is in "
+            f"No progress for {self._timeout_s:g} s.{blame} Every rank's stack is in "
             f"{self._folder.logs_path}/stack-rank-*.txt. If the work is only slow, raise cluster.timeout_s."
         )
         die(self._folder, self._rank, RunFailure(message))
@@ -70,12 +76,15 @@ class Watchdog:
     def _blame(self) -> str:
         """Names the ranks that are too stuck to answer, or else those that the others are waiting for."""
         paths = {rank: self._stack_path(rank) for rank in range(self._world_size)}
-        stacks = {rank: path.read_text() for rank, path in paths.items() if path.exists()}
+        since = paths[self._rank].stat().st_mtime - self._timeout_s  # a file from before then is an earlier hang's
+        stacks = {
+            rank: path.read_text() for rank, path in paths.items() if path.exists() and path.stat().st_mtime > since
+        }
         silent = [rank for rank in paths if rank not in stacks]
         busy = [rank for rank, stack in stacks.items() if not any(place in stack for place in _WAITING_IN)]
         if not 0 < len(suspects := silent or busy) < self._world_size:
             return ""
-        return f" The others are waiting for rank {', '.join(map(str, suspects[:16]))}."
+        return f" The others are waiting for rank {', '.join(map(self._folder.locate, suspects[:16]))}."
 
     def _stack_path(self, rank: int) -> Path:
         return self._folder.logs_path / f"stack-rank-{rank}.txt"
