@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 import psutil
 
 
-def wait_until(condition, process=None, timeout_s=180):
+def wait_until(condition, process=None, timeout_s=180, poll_s=0.05):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert process is None or process.poll() is None, "it ended early"
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        time.sleep(poll_s)
 
 
 @contextmanager

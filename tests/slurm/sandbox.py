@@ -40,10 +40,9 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-ReturnToService=2
 MinJobAge=3600
 GresTypes=gpu
-NodeName=DEFAULT CPUs=32 RealMemory=64000 Gres=gpu:8
+NodeName=DEFAULT CPUs=32 RealMemory=64000 Gres=gpu:8 Features=fast
 NodeName=node1 NodeAddr=127.0.0.2 Port=7001
 NodeName=node2 NodeAddr=127.0.0.3 Port=7002
 PartitionName=main Nodes=ALL PriorityTier=1 Default=YES
@@ -84,20 +83,28 @@ class Slurm:
         """For the PATH: Slurm's commands, each entering the sandbox."""
 
     def __call__(self, tool, *arguments):
-        result = subprocess.run([self.bin / tool, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+        result = subprocess.run([self.bin / tool, *map(str, arguments)], capture_output=True, text=True, timeout=900)
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
 
     def field(self, job, name):
         return self("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={name}:500")
 
-    def cancel_all(self):
-        self("scancel", "--user=root")
-        wait_until(lambda: not self("squeue", "--noheader"))
+    def await_end(self, job):
+        """Its final state. A job that is being requeued is never out of the queue."""
+        wait_until(lambda: job not in self("squeue", "--noheader", "--format=%i").split(), timeout_s=900, poll_s=0.5)
+        return self.field(job, "State")
+
+    def serve(self, monkeypatch):
+        """Makes this the Slurm that commands find."""
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("PATH", str(self.bin), prepend=os.pathsep)
 
 
 @contextmanager
-def running_slurm(tracker):
+def running_slurm(tracker="linuxproc"):
+    """`linuxproc` signals every process of a job, and `pgid` only srun's own tasks."""
     # Not under pytest's own folder: a socket's path has to be short.
     with tempfile.TemporaryDirectory(prefix="slurm-") as name:
         home = Path(name)
