@@ -8,6 +8,7 @@ from dataclasses import replace
 from launcher.cli.options import AsJson, ConfigDirs, Overrides, RunAtStep
 from launcher.cli.output import data_text, plan_text, print_status, say
 from launcher.cli.train import join_node_0
+from launcher.errors import Refusal
 
 
 def resume(
@@ -25,6 +26,8 @@ def resume(
     path, step = split_reference(run)
     folder = RunFolder(path)
     folder.require_run()
+    if folder.is_doctors():
+        raise Refusal(f"{folder.path} holds an examination, not a run. Give the `halfstep doctor` command again.")
     if follows(asked := compose(overrides or [], config_dirs or [], base=folder.read_overrides()[1])):
         if step is None and is_done(folder, asked):  # node 0 will start nothing
             return print_status(read_status(folder), as_json)

@@ -116,9 +116,9 @@ def _overflows(trial: Trial) -> list[Finding]:
     if incidents.stuck_skips:
         cause = ", and the loss scale cannot fall any further" if name == "fp16" else ""
         found.append(Finding("gradient overflow", module, f"Gradient overflow: steps are skipped{cause}."))
-    elif incidents.later_skips > max(_FEW_SKIPS, MOST_SKIPPED_SHARE * len(trial.losses)):
-        problem = f"Gradient overflow: {incidents.later_skips} skips in {len(trial.losses)} steps, as the scale swings."
-        found.append(Finding("gradient overflow", module, problem))
+    elif incidents.swinging_skips > max(_FEW_SKIPS, MOST_SKIPPED_SHARE * len(trial.losses)):
+        skips = f"{incidents.swinging_skips} skips in {len(trial.losses)} steps"
+        found.append(Finding("gradient overflow", module, f"Gradient overflow: the scale swings, with {skips}."))
     return found
 
 

@@ -11,6 +11,7 @@ from launcher.track.metrics import StepMetrics
 from launcher.train.batches import Batches
 from launcher.train.callbacks.overflow import find_cure
 from launcher.train.job import Job
+from launcher.train.loss_scale import can_fall
 
 
 class Stopped(Exception):
@@ -25,10 +26,12 @@ class Incidents:
     """The step whose loss nothing could make finite."""
     settling_skips: int = 0
     """While the scale fell to its level."""
-    later_skips: int = 0
+    swinging_skips: int = 0
+    """After it had risen again."""
     stuck_skips: int = 0
     """At a scale that could not fall."""
     settled_scale: int | None = None
+    """The lowest at which a step was made."""
 
 
 class Stepper:
@@ -43,7 +46,7 @@ class Stepper:
         while True:
             if job.ranks.any(self._stop_asked()):
                 raise Stopped
-            before, scaling = job.progress, job.plan.loss_scale
+            before = job.progress
             row = attempt()
             if not math.isfinite(row.loss):
                 job.progress = before
@@ -51,12 +54,13 @@ class Stepper:
                     incidents.fatal_step = row.step
                     return None
             elif not row.skipped:
-                incidents.settled_scale = incidents.settled_scale or round(row.loss_scale)
+                incidents.settled_scale = round(min(row.loss_scale, incidents.settled_scale or math.inf))
                 return row
-            elif scaling and scaling.dynamic and row.loss_scale > scaling.min:
+            elif can_fall(job.plan.loss_scale, row.loss_scale):
                 job.progress = replace(before, loss_scale=job.progress.loss_scale)
-                incidents.later_skips += incidents.settled_scale is not None
-                incidents.settling_skips += incidents.settled_scale is None
+                has_risen = row.loss_scale > (incidents.settled_scale or math.inf)
+                incidents.swinging_skips += has_risen
+                incidents.settling_skips += not has_risen
             else:
                 incidents.stuck_skips += 1
                 return row

@@ -123,3 +123,5 @@ class Engine:
 
     def close(self) -> None:
         self.deepspeed.destroy()
+        for parameter in self.model.parameters():  # ZeRO-1's hooks keep them alive, and `doctor` needs the room
+            parameter.data, parameter.grad = parameter.new_empty(0), None

@@ -87,8 +87,6 @@ def resume_request(
     folder: RunFolder, step: int | None, overrides: Sequence[str], config_dirs: Sequence[Path]
 ) -> Request:
     """The overrides win over what the run was asked for before."""
-    if folder.is_doctors():
-        raise Refusal(f"{folder.path} holds an examination, not a run. Give the `halfstep doctor` command again.")
     _refuse_doctor_settings(overrides)
     if any(parse_override(text).key == "recipe" for text in overrides):
         raise Refusal("recipe= cannot be changed on resume. Override single settings, or train a new run.")

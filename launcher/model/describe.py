@@ -51,6 +51,7 @@ def describe(config: Config, model_config: PreTrainedConfig) -> ModelShape:
         plain_blocks_reason=plain_blocks_reason(model),
         layer_parameters={layer: _layer_parameters(model, layer) for layer in layers},
         activations=rough_activations(len(blocks), width, 4),
+        pretrained=is_pretrained(config.model),
     )
     return replace(shape, activations=_activations(model, config, shape))
 

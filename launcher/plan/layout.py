@@ -56,6 +56,11 @@ def candidates(config: Config, shape: ModelShape) -> list[Plan]:
         "fast_path": choose_fast_path(config),
         "steps": count_steps(config),
     }
+    if fp32_storage and not any(shape.layer_parameters[layer] for layer in common["fp32_layers"]):
+        raise Refusal(
+            "precision.fp32_storage does nothing, since no FP32 layer has weights. "
+            "Name some in precision.fp32_layers, or remove it."
+        )
     everything = ((1, 2, 3), _OFFLOADS, (False, True), _divisors(per_rank))
     allowed: list[Any] = [
         values if asked(config, key) == "auto" else [asked(config, key)]

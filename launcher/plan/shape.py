@@ -65,6 +65,7 @@ class ModelShape:
     layer_parameters: Mapping[str, Mapping[str, int]]
     """For each role, and each glob in the config: the names and sizes of the parameters it covers."""
     activations: Activations
+    pretrained: bool = False
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, without recomputation, as in appendix B of the PaLM paper."""

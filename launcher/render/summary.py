@@ -58,9 +58,10 @@ def plan_json(plan: Plan) -> dict[str, Any]:
 def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     config, shape = plan.config, plan.shape
     size = f"{shape.parameters:,} parameters, {shape.layers} blocks of width {shape.width}"
+    origin = "branched" if config.init.checkpoint else "pretrained" if shape.pretrained else "from scratch"
     batch = f"{plan.world_size} ranks x micro-batch {plan.micro_batch} x {plan.grad_accum} accumulated"
     return [
-        ("model", f"{shape.architecture}, {size}"),
+        ("model", f"{shape.architecture}, {size}, {origin}"),
         ("hardware", f"{config.cluster.nodes} x {config.cluster.gpus_per_node} {config.hardware.name}"),
         ("precision", f"{plan.precision}, FP32 layers: {', '.join(plan.fp32_layers) or 'none'}"),
         ("parallel", f"ZeRO-{plan.zero}, offload {plan.offload}, recomputation {'on' if plan.recompute else 'off'}"),

@@ -28,6 +28,10 @@ class LossScale:
         return replace(self, clean_steps=self.clean_steps + 1)
 
 
+def can_fall(config: LossScaleConfig | None, scale: float) -> bool:
+    return config is not None and config.dynamic and scale > config.min
+
+
 def starting_scale(config: LossScaleConfig | None, saved: LossScale | None) -> LossScale | None:
     """The saved state, as far as the settings allow it."""
     if config is None:

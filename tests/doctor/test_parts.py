@@ -78,17 +78,21 @@ def test_waiting_for_data_is_a_finding(tmp_path):
     assert "waiting for data" in folder.verdict_path.read_text()
 
 
-def bytes_held_before_each_engine(folder):
+def large_tensors():
+    tensors = (one for one in gc.get_objects() if isinstance(one, torch.Tensor) and not one.is_meta)
+    return sum(one.untyped_storage().nbytes() > 1e6 for one in tensors)
+
+
+def held_around_each_engine(folder):
     from launcher.engine import build
 
     held, build_engine = [], build.build_engine
 
     def counting(*args):
-        tensors = [one for one in gc.get_objects() if isinstance(one, torch.Tensor) and not one.is_meta]
-        storages = {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in tensors}
-        held.append(sum(storages.values()))
-        del tensors
-        return build_engine(*args)
+        before = large_tensors()
+        engine = build_engine(*args)
+        held.append((before, large_tensors() > 0))
+        return engine
 
     with patch.object(build, "build_engine", counting):
         worker.run(folder, threading.Event())
@@ -100,9 +104,7 @@ def test_each_engine_is_freed_before_the_next_is_built(tmp_path, zero):
     model = ["model.config.hidden_size=512", "model.config.intermediate_size=2048", "model.config.num_hidden_layers=1"]
     job = ["precision=bf16", "precision.fp32_layers=[*.mlp]", f"parallel.zero={zero}", "doctor.steps=1"]
     folder = doctors_folder(tmp_path, *QUICK, *model, *job, "train.global_batch=2", "data.seq_len=4")
-    held = on_run_ranks(folder, bytes_held_before_each_engine)[0]
-    # What stays is the probes. One rank's share of the bf16 weights alone would be a byte a parameter.
-    assert len(held) == 3 and held[-1] - held[1] < folder.read_plan()["parameters"] / 2 > (held[1] - held[0]) / 2
+    assert on_run_ranks(folder, held_around_each_engine)[0] == [(0, True)] * 3
 
 
 def test_a_stop_ends_it_with_no_verdict(tmp_path):
@@ -113,15 +115,15 @@ def test_a_stop_ends_it_with_no_verdict(tmp_path):
 
 
 def test_the_fp32_reference_gets_a_layout_of_its_own_that_fits():
-    layout = ["parallel.zero=1", "parallel.recompute=false", "train.micro_batch=8"]
-    job = with_reference(plan_job(doctor_request(["recipe=gpt3-1b", "hardware=a100-80g", *layout], [])))
+    layout = ["parallel.zero=1", "parallel.offload=none", "parallel.recompute=false", "train.micro_batch=4"]
+    job = with_reference(plan_job(doctor_request(["recipe=gpt3-1.3b", "hardware=a100-40g", *layout], [])))
     assert job.plan.fits and job.reference.fits and job.reference.config.precision.format == "fp32"
-    same_layout = plan_job(doctor_request(["recipe=gpt3-1b", "hardware=a100-80g", *layout, "precision=fp32"], []))
+    same_layout = plan_job(doctor_request(["recipe=gpt3-1.3b", "hardware=a100-40g", *layout, "precision=fp32"], []))
     assert not same_layout.plan.fits
 
 
 def test_a_job_whose_fp32_fits_nowhere_is_refused():
-    job = plan_job(doctor_request(["recipe=gpt3-1b", "hardware=a100-80g"], []))
+    job = plan_job(doctor_request(["recipe=gpt3-1.3b", "hardware=a100-80g"], []))
     hardware = replace(job.config.hardware, memory_gib=1)
     with pytest.raises(Refusal, match="doctor needs room for the same job in FP32"):
         with_reference(replace(job, plan=replace(job.plan, config=replace(job.config, hardware=hardware))))

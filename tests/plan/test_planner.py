@@ -65,6 +65,7 @@ def test_a_model_saved_in_bf16_gets_bf16_and_a_warning_against_fp16(tmp_path):
         (["precision=bf16", "precision.fp32_storage=true", "parallel.zero=1"], "only under ZeRO-3"),
         (["precision=bf16", "precision.fp32_storage=true", "parallel.offload=all"], "without parameter offload"),
         (["precision=fp32", "precision.fp32_storage=true"], "does nothing under fp32"),
+        (["precision=bf16", "precision.fp32_storage=true", "precision.fp32_layers=[]"], "no FP32 layer has weights"),
         (["precision=bf16", "precision.loss_scale.initial=256"], "changes only the exponent"),
         (["model=gpt3-125m", "data.seq_len=4096"], "only 2048 positions"),
     ],

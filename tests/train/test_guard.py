@@ -146,7 +146,8 @@ def test_weights_that_blow_up_are_not_blamed_on_precision_or_saved_as_non_finite
     with pytest.raises(Exception, match=r"not finite|non-finite"):
         train(folder)
     assert not any(action["action"] == "promote" for action in actions(folder))
-    assert (checkpoints := list_checkpoints(folder.checkpoints_path))
+    checkpoints = list_checkpoints(folder.checkpoints_path)
+    assert checkpoints
     for checkpoint in checkpoints:
         assert all(weight.isfinite().all() for weight in saved_weights(folder, checkpoint.step).values())
 

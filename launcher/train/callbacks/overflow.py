@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from launcher.precision.overflow import find_overflow, wider_layers, with_layer
 from launcher.precision.roles import is_inside
@@ -11,6 +12,7 @@ from launcher.train.batches import Batches
 from launcher.train.guard import Announce, GuardAction, GuardStop
 from launcher.train.job import Job
 from launcher.train.loop import rehearse_step
+from launcher.train.loss_scale import can_fall
 from launcher.train.precision_report import report_precision
 
 _NOT_PRECISION = "{} has FP32's range, so precision is not the cause. Lower optimizer.lr, or look for damaged weights."
@@ -52,7 +54,15 @@ def guarded_step(job: Job, batches: Batches, step: Callable[[], StepMetrics], an
     new = ", ".join(layer for layer in layers if layer not in before.promoted)
     announce(replace(action, action="promote", message=f"{what} Moved to FP32: {new}. The step is taken again."))
     report_precision(job)
-    return guarded_step(job, batches, step, announce)
+    return guarded_step(job, batches, partial(_at_a_scale_that_fits, job, step), announce)
+
+
+def _at_a_scale_that_fits(job: Job, step: Callable[[], StepMetrics]) -> StepMetrics:
+    """Values that overflowed make large gradients too. The scale falls within this step, and costs no batches."""
+    before = job.progress
+    while (row := step()).skipped and math.isfinite(row.loss) and can_fall(job.plan.loss_scale, row.loss_scale):
+        job.progress = replace(before, loss_scale=job.progress.loss_scale)
+    return row
 
 
 def find_cure(job: Job, batches: Batches) -> tuple[dict[str, int], tuple[str, ...] | None]:

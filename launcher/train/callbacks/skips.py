@@ -5,6 +5,7 @@ from collections import deque
 from launcher.track.metrics import StepMetrics
 from launcher.train.guard import GuardAction, GuardStop
 from launcher.train.job import Job
+from launcher.train.loss_scale import can_fall
 
 MOST_SKIPS = 10
 WITHIN_STEPS = 100
@@ -18,9 +19,7 @@ class SkipLimit:
         self._recent: deque[bool] = deque(maxlen=WITHIN_STEPS)
 
     def __call__(self, row: StepMetrics) -> StepMetrics:
-        scaling = self._job.plan.loss_scale
-        can_fall = scaling is not None and scaling.dynamic and row.loss_scale > scaling.min
-        self._recent.append(row.skipped and not can_fall)
+        self._recent.append(row.skipped and not can_fall(self._job.plan.loss_scale, row.loss_scale))
         if sum(self._recent) >= MOST_SKIPS:
             message = (
                 f"Step {row.step}: {MOST_SKIPS} of the last {len(self._recent)} steps were skipped, because their "

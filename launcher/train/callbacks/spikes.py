@@ -58,7 +58,7 @@ class SpikeGuard:
     def _roll_back(self, step: int, what: str) -> None:
         job, root = self._job, self._job.folder.checkpoints_path
         end = job.progress.sequences
-        suspects = (max(0, end - HEALTHY_AFTER_STEPS * job.plan.config.train.global_batch), end)
+        first = end - HEALTHY_AFTER_STEPS * job.plan.config.train.global_batch
         self._saving.wait()
         job.ranks.barrier()
         if job.ranks.rank == 0:
@@ -67,10 +67,11 @@ class SpikeGuard:
             catalog.set_aside_after(root, max([step - HEALTHY_AFTER_STEPS, *oldest]))
         job.attempt += 1
         start(job)
+        suspects = (max(first, job.progress.sequences), end)
         job.passed_over.append(suspects)
         message = (
             f"{what} The run goes back to step {job.progress.step}, "
-            f"and will leave out the batches of steps {max(1, step - HEALTHY_AFTER_STEPS + 1)} to {step}."
+            f"and will leave out sequences {suspects[0]:,} to {end - 1:,} of the sample order, which led up to it."
         )
         self._announce(GuardAction(step, "spike", "rollback", message, to_step=job.progress.step, passed_over=suspects))
         job.log_event("start", steps=job.progress.pace.steps)
