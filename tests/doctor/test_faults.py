@@ -50,8 +50,9 @@ def test_an_underflow_that_no_scale_lifts_gets_bf16(tmp_path):
 def test_logits_that_bf16_blurs_get_the_fp32_head_though_the_mean_loss_hides_it(tmp_path):
     model = trainable("llama")
     with torch.no_grad():  # a large part that all logits share changes no probability, and takes their digits
-        model.model.embed_tokens.weight[:, 0] = 1
-        model.lm_head.weight[:, 0] = 100
+        model.model.embed_tokens.weight[:, 0] = 0.1
+        model.lm_head.weight *= 10
+        model.lm_head.weight[:, 0] = 30
     model.save_pretrained(tmp_path / "model")
     job = [*QUICK, STEPS, f"model.source={tmp_path / 'model'}", "precision=bf16", "precision.fp32_layers=[norm]"]
     verdict = examine(tmp_path / "doctor", *job, "optimizer.lr=1e-4")

@@ -72,17 +72,26 @@ def test_no_value_is_read_on_the_host_inside_a_micro_batch(tmp_path, precision, 
         assert in_update > 0, "the probe must be able to see a read"
 
 
-def largest_saved_weight_after_forward(folder):
-    """How many elements of whole block weights the backward pass keeps alive once the forward pass is over."""
+def weights_kept_after_forward(folder):
+    """The bytes of whole MLP weights that the backward pass keeps alive, and the bytes that the plan has for them."""
     saved = []
     tokens = torch.arange(16).repeat(3, 1)
-    with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")), open_job(folder) as job:
+    compile_ = partial(torch.compile, backend="aot_eager_decomp_partition")  # it chooses what to save as inductor does
+    with patch.object(torch, "compile", compile_), open_job(folder) as job:
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             job.engine.model(tokens, tokens, 1.0)
-        return [tuple(t.shape) for t in saved if sorted(t.shape) == [32, 50]]
+        kept = {t.untyped_storage().data_ptr(): t.nbytes for t in saved if sorted(t.shape) == [32, 50]}
+        return sum(kept.values()), job.plan.shape.activations.all_blocks.fixed
 
 
-@pytest.mark.parametrize("settings", [[], FAST, [*FAST, "precision.extra_fp32_layers=[*.mlp]"]])
+@pytest.mark.parametrize("settings", [[], FAST])
 def test_zero3_lets_go_of_gathered_weights_after_the_forward_pass(tmp_path, settings):
     folder = new_run(tmp_path, *settings, "precision=bf16", "parallel.zero=3")
-    assert on_run_ranks(folder, largest_saved_weight_after_forward) == [[], []]
+    assert [kept for kept, _ in on_run_ranks(folder, weights_kept_after_forward)] == [0, 0]
+
+
+@pytest.mark.parametrize("settings", [[], FAST])
+def test_the_plan_counts_the_weight_copies_that_fp32_products_keep(tmp_path, settings):
+    folder = new_run(tmp_path, *settings, "precision=bf16", "parallel.zero=3", "precision.extra_fp32_layers=[*.mlp]")
+    kept, planned = on_run_ranks(folder, weights_kept_after_forward)[0]
+    assert kept == pytest.approx(planned, rel=0.05) and kept > 0

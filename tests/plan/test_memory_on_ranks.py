@@ -77,6 +77,7 @@ def measure(plans):
             gc.collect()
             ledger.peak = 0
             for _ in range(plan.grad_accum):
+                torch.distributed.monitored_barrier()  # gloo's threads hold the last bucket for a moment longer
                 held = ledger.held
                 engine.accumulate(tokens, tokens, 64, 1.0)
             assert engine.update(1e-3) < float("inf")
