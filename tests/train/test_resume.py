@@ -200,7 +200,8 @@ def test_a_run_of_format_1_goes_on_as_it_did_when_it_was_written(tmp_path):
     """tests/train/format_1 was stopped at step 3 of 5. It is a released format: never write it anew."""
     stored = Path(__file__).with_name("format_1")
     folder = RunFolder(shutil.copytree(stored / "run", tmp_path / "run"))
-    rows = train(change_run(folder, f"data.path={stored / 'corpus.txt'}"))
+    folder.logs_path.mkdir()
+    rows = train(change_run(folder, f"data.path={stored / 'corpus.txt'}", f"data.cache_dir={tmp_path / 'cache'}"))
     expected = json.loads((stored / "unbroken.json").read_text())
     for key in ("loss", "grad_norm", "lr", "loss_scale"):
         assert [row[key] for row in rows] == pytest.approx(expected[key], rel=2e-3)
