@@ -85,5 +85,6 @@ def _await_leader(rendezvous: Rendezvous, folder: RunFolder, timeout_s: float) -
                 "Check its output and MASTER_ADDR. If it is still tokenising, raise cluster.timeout_s."
             )
         time.sleep(0.5)
-        with suppress(OSError):
-            answers = answers or socket.create_connection((rendezvous.address, rendezvous.port), 5).close() is None
+        if not answers:
+            with suppress(OSError), socket.create_connection((rendezvous.address, rendezvous.port), 5):
+                answers = True

@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 from launcher.checkpoint.catalog import list_checkpoints
-from launcher.config.cluster import time_limit_s
 from launcher.data.cache import cache_folder
 from launcher.errors import Refusal
 from launcher.launch.allocation import check_allocation
@@ -46,8 +45,6 @@ def check_slurm(plan: Plan, folder: RunFolder) -> None:
         "Nodes that are down or reserved do not count."
     )
     try_submission(job_options(plan, folder), script, remedy)
-    if time_limit_s(config.cluster) and not config.checkpoint.enabled:
-        log.warning("With checkpoint.enabled=false, the run cannot go on past cluster.time.")
 
 
 def check_tokenize_job(plan: Plan, folder: RunFolder, text_bytes: int) -> None:

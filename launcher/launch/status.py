@@ -73,7 +73,7 @@ def read_status(folder: RunFolder) -> Status:
         step=step,
         steps=steps,
         job_id=job_id,
-        queue=job and str(job),
+        queue=str(job) if job else None,
         attempt=attempt,
         error=error,
         loss=row.get("loss"),

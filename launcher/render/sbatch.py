@@ -109,6 +109,8 @@ def slurm_rows(plan: Plan) -> list[tuple[str, str]]:
         limit = cluster.time or "the partition's default"
     else:
         limit = f"{limit_s / 3600:.3g} h" if limit_s >= 3600 else f"{limit_s / 60:.3g} min"
+    if not plan.config.checkpoint.enabled:
+        return [("time limit", f"{limit}; with checkpoints off, the job cannot go on past it")]
     return [("time limit", f"{limit}; the job saves {save_ahead_s(plan):,} s ahead of it, and requeues")]
 
 

@@ -46,7 +46,7 @@ NodeName=DEFAULT CPUs=32 RealMemory=64000 Gres=gpu:8 Features=fast
 NodeName=node1 NodeAddr=127.0.0.2 Port=7001
 NodeName=node2 NodeAddr=127.0.0.3 Port=7002
 PartitionName=main Nodes=ALL PriorityTier=1 Default=YES
-PartitionName=gentle Nodes=ALL PriorityTier=1 GraceTime=300
+PartitionName=gentle Nodes=ALL PriorityTier=1 GraceTime=300 PreemptMode=CANCEL
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 PartitionName=closed Nodes=ALL PriorityTier=1 State=DOWN
 """

@@ -101,7 +101,7 @@ def test_the_script_of_a_plan_works_when_submitted_by_hand(slurm, halfstep, tmp_
     (tmp_path / "cluster").mkdir()
     site = {"defaults": ["slurm"], "setup": ["export GREETING=$(echo hello)"], "env": {"NCCL_NOTE": AWKWARD}}
     (tmp_path / "cluster/site.yaml").write_text(json.dumps(site))
-    settings = "hardware=cpu cluster=site cluster.nodes=2 cluster.gpus_per_node=2 cluster.cpus_per_node=6"
+    settings = "hardware=h100-80g cluster=site cluster.nodes=2 cluster.gpus_per_node=2 cluster.cpus_per_node=6"
     assert halfstep("plan", *settings.split(), "--config-dir", ".", "--out", AWKWARD).status == 0
     folder, job = RunFolder(AWKWARD), slurm("sbatch", "--parsable", f"{AWKWARD}/job.sbatch")
     assert halfstep("status", AWKWARD, "--json").json["job_id"] == job
@@ -111,7 +111,7 @@ def test_the_script_of_a_plan_works_when_submitted_by_hand(slurm, halfstep, tmp_
     places = [(seen["SLURMD_NODENAME"], seen["GROUP_RANK"], seen["LOCAL_RANK"]) for seen in ranks]
     assert places == [("node1", "0", "0"), ("node1", "0", "1"), ("node2", "1", "0"), ("node2", "1", "1")]
     expected = {"MASTER_ADDR": "node1", "MASTER_PORT": str(20000 + int(job)), "SLURM_CPUS_PER_TASK": "6"}
-    expected |= {"GREETING": "hello", "NCCL_NOTE": AWKWARD, "HF_HUB_OFFLINE": "1"}
+    expected |= {"GREETING": "hello", "NCCL_NOTE": AWKWARD, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "0,1"}
     assert all(seen.items() >= expected.items() for seen in ranks)
     assert folder.read_provenance()["corpus"]["tokens"] > 0 and not list(tmp_path.rglob("pwned"))
 
@@ -207,6 +207,18 @@ NCCL_DEBUG=VERSION exec {slurm.bin}/srun "${{rest[@]}}"
     mounts = ",".join(f"{path}:{path}" for path in (folder.path, folder.read_config().data.cache_dir))
     expected = [f"--container-image={tmp_path}/image.sqsh", f"--container-mounts={mounts}"]
     assert (tmp_path / "options").read_text().splitlines() == expected * 3
+
+
+def test_under_apptainer_every_step_runs_in_the_container(slurm, halfstep, tmp_path, monkeypatch):
+    """The stand-in takes `exec --bind MOUNTS IMAGE COMMAND...`."""
+    (tmp_path / "apptainer").write_text(f'#!/bin/sh\necho "$4" >>{tmp_path}/images\nshift 4\nexec "$@"\n')
+    (tmp_path / "apptainer").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    settings = ["cluster.container=/no image.sif", "cluster.container_runtime=apptainer"]
+    result = halfstep("train", "--json", *ON_SLURM, *settings, f"cluster.python={sys.executable}")
+    assert "there is no /no image.sif here" in result.err
+    assert slurm.await_end(result.json["job_id"]) == "COMPLETED"
+    assert (tmp_path / "images").read_text().splitlines() == ["/no image.sif"] * 3
 
 
 def test_a_second_crash_without_progress_is_the_last(slurm, unattended):

@@ -113,7 +113,8 @@ def train_command(*overrides):
 @pytest.fixture(scope="module")
 def unbroken(home, jobs):
     subprocess.run(train_command("cluster.gpus_per_node=2", "run.dir=local"), check=True)
-    assert len(found := losses(RunFolder(home / "local"))) == STEPS
+    found = losses(RunFolder(home / "local"))
+    assert len(found) == STEPS
     return found
 
 
