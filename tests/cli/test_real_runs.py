@@ -102,7 +102,7 @@ def test_a_terminal_gets_a_bar_and_the_log_does_not(resumed):
 def test_both_attempts_are_one_wandb_run_with_every_step(resumed):
     attempts = read_wandb(resumed.folder.path)
     assert [attempt["run"]["run_id"] for attempt in attempts] == [resumed.folder.read_provenance()["wandb_run_id"]] * 2
-    logged = [(row["step"], row["loss"]) for attempt in attempts for row in attempt["rows"]]
+    logged = [(row["step"], row["loss"]) for attempt in attempts for row in attempt["rows"] if "loss" in row]
     assert logged == [(row["step"], row["loss"]) for row in read_metrics(resumed.folder.metrics_path)]
 
 

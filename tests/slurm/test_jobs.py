@@ -192,6 +192,14 @@ def test_a_node_without_its_gpus_is_named(slurm, halfstep, monkeypatch):
     assert "Node node2 failed its check" in error and "sees 0 GPUs" in error and "cluster.exclude=node2" in error
 
 
+def test_doctor_waits_for_its_jobs_verdict(slurm, halfstep, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")  # real workers
+    settings = "cluster.nodes=2 precision=fp16 doctor.steps=2 data.seq_len=16 train.global_batch=4 run.dir=run"
+    verdict = halfstep("doctor", "--json", *ON_SLURM, *settings.split()).json
+    assert verdict["ok"] and len(verdict["trials"]["asked"]["losses"]) == 2
+    assert events(RunFolder("run-doctor"), "check")[0]["nodes"] == ["node1", "node2"]
+
+
 def test_under_pyxis_every_step_runs_in_the_container(slurm, halfstep, tmp_path, monkeypatch):
     """The stand-in notes Pyxis's options, and plays an image that has a variable of its own."""
     (tmp_path / "srun").write_text(f"""#!/bin/bash
