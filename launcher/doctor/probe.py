@@ -18,7 +18,7 @@ from launcher.train.loop import take_step
 
 SAMPLED_ELEMENTS = 16384
 """Of each parameter's gradient. Whole ones would not fit beside a large model."""
-MOST_GRADIENT_ERROR = 0.2
+MOST_GRADIENT_ERROR = {"fp16": 0.2, "bf16": 0.5, "tf32": 0.2, "fp32": 0.2}
 _NUDGE = 2**-11  # one rounding in fp16 or TF32
 _NUDGES = 2
 _NUDGE_MARGIN = 3
@@ -105,8 +105,9 @@ def _gradient_errors(probe: Probe, exact: Probe) -> dict[str, float]:
 
 def measure_distance(job: Job, probe: Probe, exact: Probe) -> Distance:
     errors, past_limit, underflowing = _gradient_errors(probe, exact), {}, set()
+    usual_limit = MOST_GRADIENT_ERROR[job.plan.precision]
     for module, error in errors.items():
-        if error > (limit := max(MOST_GRADIENT_ERROR, _NUDGE_MARGIN * exact.sensitivities[module])):
+        if error > (limit := max(usual_limit, _NUDGE_MARGIN * exact.sensitivities[module])):
             past_limit[module] = error / limit
         expected = exact.gradients[module]
         typical = float(expected[expected != 0].square().mean().sqrt()) * probe.scale

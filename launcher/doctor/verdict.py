@@ -60,10 +60,8 @@ def trial_notes(trial: Trial, distance: Distance | None) -> list[str]:
             f"Loss scale: it falls to {incidents.settled_scale:,} in {incidents.settling_skips} skipped step(s). "
             f"That is normal; precision.loss_scale.initial={incidents.settled_scale} saves them."
         )
-    errors = distance.gradient_errors if distance else {}
-    excused = [
-        key for key in errors if errors[key] > MOST_GRADIENT_ERROR and distance and key not in distance.past_limit
-    ]
+    errors, faulty = (distance.gradient_errors, distance.past_limit) if distance else ({}, {})
+    excused = [key for key in errors if errors[key] > MOST_GRADIENT_ERROR[trial.plan.precision] and key not in faulty]
     if excused:
         notes.append(
             f"Sensitivity: {len(excused)} gradient(s), such as that of {max(excused, key=errors.__getitem__)}, are far "

@@ -18,6 +18,7 @@ _FORMATS = ("fp32", "bf16", "fp16")  # of mixed types, the last counts
 _TYPES = [DTYPES[name] for name in _FORMATS]
 _FIELDS, _BIAS = 256, 127  # FP32's exponent field. Its last value marks what is not finite
 _CHUNK = 2**24  # bounds the scratch memory, and keeps FP32 counts exact
+_CPU_CHUNK = 2**18  # stays in the cache, which halves the time
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class _Tally:
             return
         self.sums, self.peaks = self.sums.to(tensor.device), self.peaks.to(tensor.device)
         self.peaks[2].clamp_(min=_TYPES.index(tensor.dtype))
-        for chunk in (tensor.coalesce().values() if tensor.is_sparse else tensor).flatten().split(_CHUNK):
+        flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).flatten()
+        for chunk in flat.split(_CPU_CHUNK if flat.is_cpu else _CHUNK):
             values = chunk.float()
             fields = (values.view(torch.int32) >> 23) & (_FIELDS - 1)
             self.sums[:_FIELDS] += torch.histc(fields.float(), _FIELDS, 0, _FIELDS)
