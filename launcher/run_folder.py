@@ -53,6 +53,8 @@ class RunFolder:
         self.verdict_path = self.path / "doctor.json"
         self.model_path = self.path / "model"
         self.checkpoints_path = self.path / "checkpoints"
+        self.profile_path = self.path / "profile"
+        self.compile_cache_path = self.path / "compile-cache"
         self.logs_path = self.path / "logs"
         self.worker_log_path = self.logs_path / "train.log"
         self.torchrun_log_path = self.logs_path / "torchrun.log"

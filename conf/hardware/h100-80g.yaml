@@ -4,7 +4,7 @@ match: H100 80GB
 gpus_per_node: 8
 memory_gib: 79.1
 host_memory_gib: 2048
-tflops: {fp32: 67, tf32: 495, fp16: 989, bf16: 989}
+tflops: {fp32: 67, tf32: 495, fp16: 989, bf16: 989, fp8: 1979}
 efficiency: 0.59
 memory_gb_per_s: 3350
 link_gb_per_s: 360

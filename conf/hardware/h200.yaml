@@ -4,7 +4,7 @@ match: H200
 gpus_per_node: 8
 memory_gib: 139.8
 host_memory_gib: 2048
-tflops: {fp32: 67, tf32: 495, fp16: 989, bf16: 989}
+tflops: {fp32: 67, tf32: 495, fp16: 989, bf16: 989, fp8: 1979}
 efficiency: 0.68
 memory_gb_per_s: 4800
 link_gb_per_s: 360

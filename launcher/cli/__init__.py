@@ -7,6 +7,7 @@ import typer
 
 from launcher.cli import dashboard, doctor, export, formats, plan, recipes, report, resume, status, stop, train
 from launcher.errors import Refusal, RunFailure
+from launcher.noise import quiet_torchao
 
 app = typer.Typer(
     help="Large-model training on DeepSpeed ZeRO, with a precision recipe that it can prove is in force.",
@@ -26,6 +27,7 @@ app.command(context_settings=formats.NEGATIVE_VALUES)(formats.formats)
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 2 when refused before anything started, and 1 when a run failed."""
+    quiet_torchao()
     warnings = logging.StreamHandler()
     warnings.setFormatter(logging.Formatter("warning: %(message)s"))
     warnings.setLevel(logging.WARNING)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-Format = Literal["fp32", "tf32", "fp16", "bf16"]
+Format = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 _Positive = Annotated[float, Field(gt=0)]
 
 

@@ -71,6 +71,8 @@ def _idle_settings(config: Config) -> Iterator[tuple[str, str, str]]:
             yield f"precision.loss_scale.{name}", "precision.loss_scale.dynamic", "with a fixed loss scale"
     if config.guard.on_spike != "rollback":
         yield "guard.max_rollbacks", "guard.on_spike", "unless spikes are rolled back"
+    if not config.profile.steps:
+        yield "profile.ranks", "profile.steps", "without steps to trace"
     if not config.checkpoint.enabled:
         for name in ("every", "every_minutes", "keep", "milestone_every"):
             yield f"checkpoint.{name}", "checkpoint.enabled", "when checkpoints are off"

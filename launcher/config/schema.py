@@ -61,7 +61,7 @@ class PrecisionConfig:
     """The format of the matrix products, chosen with `precision=`."""
     fp32_layers: tuple[Text, ...] | Auto = "auto"
     """Roles (norm, embedding, head, attention, residual) and module-name globs that compute in FP32.
-    `auto` is norm and head under fp16 and bf16, and none otherwise."""
+    `auto` is norm and head under fp16, bf16 and fp8, and none otherwise."""
     extra_fp32_layers: tuple[Text, ...] = ()
     """Roles and globs added to `fp32_layers`."""
     fp32_storage: bool = False
@@ -255,6 +255,16 @@ class DoctorConfig:
 
 
 @dataclass(frozen=True)
+class ProfileConfig:
+    """PyTorch traces, written to the run folder's `profile/`."""
+
+    steps: tuple[Count, ...] = ()
+    """The steps to trace, as `[20,21]`. The first ones include compiling."""
+    ranks: tuple[CountOrZero, ...] = (0,)
+    """The ranks that write a trace."""
+
+
+@dataclass(frozen=True)
 class InitConfig:
     """Branching a new run from another run's checkpoint, which is left untouched."""
 
@@ -306,6 +316,7 @@ class Config:
     numerics: NumericsConfig = NumericsConfig()
     guard: GuardConfig = GuardConfig()
     doctor: DoctorConfig = DoctorConfig()
+    profile: ProfileConfig = ProfileConfig()
     init: InitConfig = InitConfig()
     run: RunConfig = RunConfig()
     wandb: WandbConfig = WandbConfig()

@@ -50,7 +50,7 @@ def fp32_failure(exact: Trial) -> Finding | None:
     elif max(losses) > 1.5 * losses[0] + 0.5 and median(_last_fifth(losses)) > 0.95 * losses[0]:
         what = f"the loss rises from {losses[0]:.3g} to {max(losses):.3g} and does not recover"
         remedy = "Lower optimizer.lr, or warm up longer."
-    elif not exact.weights_moved:
+    elif exact.weights_stuck:
         what, remedy = "the weights never move", "Raise optimizer.lr."
     else:
         return None

@@ -12,7 +12,7 @@ from launcher.plan.plan import Plan
 from launcher.plan.planner import make_plan
 from launcher.plan.recipe import has_format
 
-_BY_WIDTH: tuple[Format, ...] = ("fp16", "bf16", "tf32", "fp32")
+_WIDER: tuple[Format, ...] = ("bf16", "tf32", "fp32")
 
 
 def plan_reference(plan: Plan, model_config: PreTrainedConfig) -> Plan:
@@ -34,7 +34,8 @@ def plan_recipe(plan: Plan, typed: Config, recipe: PrecisionConfig, model_config
 def wider_recipes(plan: Plan, recipe: PrecisionConfig) -> list[PrecisionConfig]:
     """`recipe` in each format that has more range or more digits, the cheapest first."""
     hardware = plan.config.hardware
-    formats = [name for name in _BY_WIDTH[_BY_WIDTH.index(plan.precision) + 1 :] if has_format(hardware, name)]
+    wider = _WIDER[_WIDER.index(plan.precision) + 1 :] if plan.precision in _WIDER else _WIDER
+    formats = [name for name in wider if has_format(hardware, name)]
     return [
         replace(recipe, format=name, loss_scale=None, fp32_storage=recipe.fp32_storage and name == "bf16")
         for name in formats

@@ -34,7 +34,8 @@ class Trial:
     incidents: Incidents
     promoted: tuple[str, ...]
     """The FP32 layers, beside the plan's own, that it needed in the end."""
-    weights_moved: bool
+    weights_stuck: bool
+    """None moved, and not because the schedule had ended at zero."""
     tokens_per_s: float
     data_wait_share: float
 
@@ -49,11 +50,13 @@ def run_trial(stepper: Stepper, steps: int) -> Trial:
 
     statistics, before = Statistics(job.engine.model), _weight_sum(stepper)
     losses: list[float] = []
+    schedule_ended = job.plan.config.optimizer.lr > 0
     with statistics.gradients():
         while probe and len(losses) < steps and stepper.incidents.stuck_skips < MOST_SKIPS:
             if (row := stepper.step(partial(take_step, job, stepper.batches))) is None:
                 break
             losses.append(row.loss)
+            schedule_ended &= row.lr == 0
             if len(losses) % 25 == 0 or len(losses) == steps:
                 log.info(f"  step {len(losses)} of {steps}: loss {row.loss:.4f}")
     return Trial(
@@ -63,7 +66,7 @@ def run_trial(stepper: Stepper, steps: int) -> Trial:
         layers=statistics.summary(over_ranks=True),
         incidents=stepper.incidents,
         promoted=job.progress.promoted,
-        weights_moved=job.ranks.any(_weight_sum(stepper) != before),
+        weights_stuck=not job.ranks.any(_weight_sum(stepper) != before) and not schedule_ended,
         tokens_per_s=tokens_per_s,
         data_wait_share=data_wait_share,
     )

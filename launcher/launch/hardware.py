@@ -30,6 +30,7 @@ def find_gpus() -> list[Gpu]:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         card = torch.cuda.get_device_properties(index)
         newer: tuple[Format, ...] = ("bf16",) if torch.version.hip else ("bf16", "tf32") if card.major >= 8 else ()
+        newer += ("fp8",) if card.major >= 9 and not torch.version.hip else ()
         gpus.append(Gpu(card.name, card.total_memory / 2**30, ("fp32", "fp16", *newer)))
     return gpus
 

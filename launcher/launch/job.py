@@ -1,6 +1,7 @@
 """From a request to a job that is ready to start. Nothing here writes to the run folder."""
 
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -64,6 +65,8 @@ def prepare_job(job: Job) -> Job:
     config = job.config
     if not job.plan.fits:
         raise Refusal(job.plan.misfit)
+    if job.plan.precision == "fp8" and not find_spec("torchao"):
+        raise Refusal("precision=fp8 needs torchao, which is not installed. Run `pip install torchao`.")
     if config.cluster.kind != "slurm":
         check_machine(config, find_gpus())
         return fetch_inputs(job)

@@ -47,7 +47,7 @@ def run_node(
     with torchrun_log(folder, rendezvous).open("ab") as noise:
         torchrun = subprocess.Popen(
             [*launcher, *_options(config, rendezvous)],
-            env=worker_environment(config, relay.columns),
+            env=worker_environment(config, relay.columns) | _compile_cache(folder, rendezvous),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=noise,
@@ -129,6 +129,15 @@ def _kill_workers(torchrun: subprocess.Popen[bytes]) -> bool:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     return bool(processes)
+
+
+def _compile_cache(folder: RunFolder, rendezvous: Rendezvous | None) -> dict[str, str]:
+    """torch's own is in /tmp, which a requeued job does not find again. One a node: shared disks lock badly."""
+    # Importing torch's compiler sets the variable to its default, so that value is not the user's.
+    chosen = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"))
+    if rendezvous is None or not chosen.name.startswith("torchinductor_"):
+        return {}
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder.compile_cache_path / str(rendezvous.node_rank))}
 
 
 def worker_environment(config: Config, columns: int) -> dict[str, str]:

@@ -11,6 +11,7 @@ from launcher.errors import Refusal
 from launcher.model.activations import MixedTypesError, rough_activations, trace_activations
 from launcher.model.build import build_skeleton
 from launcher.model.fast_path import plain_blocks_reason, plain_head_reason
+from launcher.model.fp8 import find_fp8_layers
 from launcher.model.source import is_pretrained
 from launcher.plan.recipe import choose_fast_path, choose_format, choose_fp32_layers, has_format
 from launcher.plan.shape import Activations, ModelShape
@@ -52,6 +53,7 @@ def describe(config: Config, model_config: PreTrainedConfig) -> ModelShape:
         layer_parameters={layer: _layer_parameters(model, layer) for layer in layers},
         activations=rough_activations(len(blocks), width, 4),
         pretrained=is_pretrained(config.model),
+        fp8_parameters=sum(layer.weight.numel() for layer in find_fp8_layers(model).values()),
     )
     return replace(shape, activations=_activations(model, config, shape))
 

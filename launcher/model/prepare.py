@@ -10,11 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from launcher.model.attention import use_causal_attention
+from launcher.model.fp8 import use_fp8
 from launcher.model.head import IGNORED, fp32_logits_of, fused_head_loss
 from launcher.plan.plan import Plan
 from launcher.precision.casting import DTYPES, HALF
 from launcher.precision.fallback import fp32_modules, keep_in_fp32
-from launcher.precision.roles import find_blocks, find_modules
+from launcher.precision.roles import Modules, find_blocks, find_modules
 from launcher.precision.tf32 import tf32_off
 
 Labels = torch.Tensor | None
@@ -36,6 +37,8 @@ def prepare_model(model: PreTrainedModel, plan: Plan, extra_fp32_layers: tuple[s
     stored = set(plan.fp32_stored_parameters)
     sharing = [name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False) if name in stored]
     layers = [*plan.fp32_layers, *extra_fp32_layers, *sharing]
+    if plan.precision == "fp8":
+        use_fp8(model, _wide(model, layers), emulate=plan.config.hardware.device == "cpu")
     keep_in_fp32(model, layers, dtype=DTYPES[plan.precision])
     for module in model.modules():
         # Some versions of transformers take the angles as a matrix product, and TF32 would round the positions.
@@ -45,7 +48,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, extra_fp32_layers: tuple[s
     _prepare_blocks(model, plan)
 
     head: Any = model.get_output_embeddings()
-    fp32_head = head in fp32_modules(model, {layer: find_modules(model, layer) for layer in layers}).values()
+    fp32_head = head in _wide(model, layers).values()
     if plan.fast_path and plan.shape.plain_head_reason is None:
         # As the head's forward, so that ZeRO-3 gathers its weight.
         head.forward = partial(_head_loss, head, fp32_head)
@@ -55,6 +58,10 @@ def prepare_model(model: PreTrainedModel, plan: Plan, extra_fp32_layers: tuple[s
     if plan.fast_path and fp32_head and in_16_bits and type(head) is nn.Linear:
         head.forward = partial(fp32_logits_of, head)  # type: ignore[method-assign]
     model.forward = partial(_plain_loss, model)
+
+
+def _wide(model: PreTrainedModel, layers: list[str]) -> Modules:
+    return fp32_modules(model, {layer: find_modules(model, layer) for layer in layers})
 
 
 def _prepare_blocks(model: PreTrainedModel, plan: Plan) -> None:

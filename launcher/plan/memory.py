@@ -82,7 +82,10 @@ def accumulates_on_host(plan: Plan) -> bool:
 def activation_bytes(plan: Plan) -> float:
     saved = plan.shape.activations
     blocks = saved.block_inputs + saved.largest_block if plan.recompute else saved.all_blocks
-    return (blocks + saved.outside_blocks).at(plan.micro_batch, plan.config.data.seq_len)
+    # Uncompiled, torchao's product keeps a view of the gathered weight until the backward pass.
+    keeps_weights = plan.precision == "fp8" and plan.zero == 3 and not (plan.compiled_blocks or plan.recompute)
+    weights = 2 * plan.shape.fp8_parameters if keeps_weights else 0
+    return weights + (blocks + saved.outside_blocks).at(plan.micro_batch, plan.config.data.seq_len)
 
 
 def logit_bytes(plan: Plan) -> float:
@@ -100,7 +103,7 @@ def logit_bytes(plan: Plan) -> float:
 def _bucket_bytes(plan: Plan) -> float:
     elements, size = plan.bucket_elements, plan.weight_bytes
     if plan.zero == 1:  # with bf16 and no offload DeepSpeed reduces in place
-        return 0 if plan.precision == "bf16" and plan.offload == "none" else 4 * elements
+        return 0 if plan.working_format == "bf16" and plan.offload == "none" else 4 * elements
     if plan.zero == 2:  # one bucket or two, a flat copy, and that copy in FP32
         return elements * (size * (2 + plan.overlaps_reduction) + (4 if size == 2 else 0))
     return 8 * elements  # an FP32 bucket, and its copy in rank order
@@ -133,7 +136,7 @@ def _update_bytes(plan: Plan) -> float:
     norm = 8 * min(shard, shape.largest_tensor_parameters)  # taken in float64, a tensor at a time
     if plan.zero == 3:
         return 4 * plan.bucket_elements + norm / plan.world_size
-    if (plan.zero, plan.precision, plan.offload) == (1, "bf16", "none"):  # small models are reduced through a copy
+    if (plan.zero, plan.working_format, plan.offload) == (1, "bf16", "none"):  # small models are reduced through a copy
         return max(4 * min(shape.parameters, 500_000_000), 8 * shape.largest_tensor_parameters)
     copies_shard = plan.zero == 1 or (plan.weight_bytes == 4 and plan.offload == "none")
     return max(norm, 4 * plan.bucket_elements) + (4 * shard if copies_shard else 0)

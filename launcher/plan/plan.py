@@ -35,9 +35,14 @@ class Plan:
         return self.misfit is None
 
     @property
+    def working_format(self) -> Format:
+        """Of the working weights and the activations. MFU is against its peak."""
+        return "bf16" if self.precision == "fp8" else self.precision
+
+    @property
     def weight_bytes(self) -> int:
         """Of one working weight."""
-        return 2 if self.precision in ("fp16", "bf16") else 4
+        return 2 if self.working_format in ("fp16", "bf16") else 4
 
     @property
     def compiled_blocks(self) -> bool:

@@ -16,6 +16,7 @@ def make_plan(config: Config, shape: ModelShape) -> Plan:
     warnings = _check_length(config, shape)
     plans = candidates(config, shape)
     plan = best(plans)
+    _check_profile(plan)
 
     _, why = choose_format(config, shape)
     reasons = [f"precision={plan.precision}: {why}"] if why else []
@@ -47,6 +48,14 @@ def _check_length(config: Config, shape: ModelShape) -> list[str]:
     if shape.learned_positions:
         raise Refusal(f"data.seq_len={seq_len}: the model has only {most} positions. Use data.seq_len={most} or less.")
     return [f"data.seq_len={seq_len} passes the model's {most} positions: raise model.config.max_position_embeddings."]
+
+
+def _check_profile(plan: Plan) -> None:
+    profile = plan.config.profile
+    if max(profile.steps, default=0) > plan.steps:
+        raise Refusal(f"profile.steps: the run ends at step {plan.steps:,}. Choose steps up to that.")
+    if profile.steps and not 0 <= max(profile.ranks, default=-1) < plan.world_size:
+        raise Refusal(f"profile.ranks: the job's ranks are 0 to {plan.world_size - 1}. Choose among them.")
 
 
 def _estimate_warnings(config: Config, shape: ModelShape) -> list[str]:

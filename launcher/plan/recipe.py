@@ -3,9 +3,9 @@
 from launcher.config.hardware import Format, HardwareConfig
 from launcher.config.schema import Config, LossScaleConfig
 from launcher.errors import Refusal
-from launcher.plan.shape import ModelShape
+from launcher.plan.shape import FP8_MULTIPLE, ModelShape
 
-_INSTEAD: dict[Format, tuple[Format, ...]] = {"bf16": ("fp16",), "fp16": ("bf16",), "tf32": (), "fp32": ()}
+_INSTEAD: dict[Format, tuple[Format, ...]] = {"bf16": ("fp16",), "fp16": ("bf16",), "fp8": ("bf16", "fp16")}
 
 
 def has_format(hardware: HardwareConfig, precision: Format) -> bool:
@@ -17,8 +17,10 @@ def choose_format(config: Config, shape: ModelShape) -> tuple[Format, str | None
     asked, hardware = config.precision.format, config.hardware
     if asked != "auto":
         if not has_format(hardware, asked):
-            instead = next((other for other in _INSTEAD[asked] if has_format(hardware, other)), "fp32")
+            instead = next((other for other in _INSTEAD.get(asked, ()) if has_format(hardware, other)), "fp32")
             raise Refusal(f"precision={asked}: {hardware.name} has no {asked} units. Use precision={instead}.")
+        if asked == "fp8":
+            _check_fp8(config, shape)
         return asked, None
     if hardware.device == "cpu":
         return "fp32", "16 bits gain little on a CPU"
@@ -34,10 +36,23 @@ def choose_format(config: Config, shape: ModelShape) -> tuple[Format, str | None
     return "fp16", "dynamic loss scaling is enough up to 1B parameters" if bf16 else f"{hardware.name} has no bf16"
 
 
+def _check_fp8(config: Config, shape: ModelShape) -> None:
+    if not shape.fp8_parameters:
+        raise Refusal(
+            f"precision=fp8 would do nothing: this {shape.architecture} has no nn.Linear in its blocks whose sizes are "
+            f"multiples of {FP8_MULTIPLE}. Use precision=bf16."
+        )
+    if (seq_len := config.data.seq_len) % FP8_MULTIPLE:
+        raise Refusal(
+            f"data.seq_len={seq_len}: fp8 products need a multiple of {FP8_MULTIPLE}. "
+            f"Use data.seq_len={max(1, seq_len // FP8_MULTIPLE) * FP8_MULTIPLE}, or precision=bf16."
+        )
+
+
 def choose_fp32_layers(config: Config, shape: ModelShape, precision: Format) -> tuple[str, ...]:
     layers = config.precision.fp32_layers
     if layers == "auto":
-        defaults = ("norm", "head") if precision in ("fp16", "bf16") else ()
+        defaults = ("norm", "head") if precision in ("fp16", "bf16", "fp8") else ()
         layers = tuple(role for role in defaults if role in shape.layer_parameters)
     return tuple(dict.fromkeys([*layers, *config.precision.extra_fp32_layers]))
 
@@ -62,6 +77,10 @@ def precision_warnings(config: Config, shape: ModelShape, precision: Format) -> 
     warnings = []
     if precision == "tf32" and config.hardware.device == "cpu":
         warnings.append("tf32 is plain fp32 on a CPU: only NVIDIA GPUs from the A100 on have TF32 units.")
+    if precision == "fp8" and config.hardware.device == "cpu":
+        warnings.append("fp8 is emulated on a CPU: it rounds as a GPU does, and is slower than bf16.")
+    elif precision == "fp8" and (not choose_fast_path(config) or shape.plain_blocks_reason):
+        warnings.append("fp8 pays only in compiled blocks, and these are not. precision=bf16 is likely to be faster.")
     if precision == "fp16" and shape.saved_dtype == "bfloat16":
         remedy = "Use precision=bf16." if has_format(config.hardware, "bf16") else "Expect to need more FP32 layers."
         warnings.append(f"The model was saved in bf16, and its activations may pass fp16's limit of 65504. {remedy}")

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+FP8_MULTIPLE = 16
+"""Every size of an fp8 product must be a multiple of it."""
+
 
 @dataclass(frozen=True)
 class SavedBytes:
@@ -66,6 +69,8 @@ class ModelShape:
     """For each role, and each glob in the config: the names and sizes of the parameters it covers."""
     activations: Activations
     pretrained: bool = False
+    fp8_parameters: int = 0
+    """Weights of the layers that `precision=fp8` would take."""
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, without recomputation, as in appendix B of the PaLM paper."""

@@ -10,6 +10,7 @@ _COMPILED_PASSES = 10
 _PLAIN_PASSES = 17
 _HIDDEN_SHARE = 0.5  # of computing or communicating, whichever is shorter, when both go on at once
 _HOST_UPDATES_PER_S = 2e9  # parameters that one node's CPUs take through AdamW
+_FP8_SPEED_UP = 1.3  # of a product over bf16's, with the scaling of its operands
 _UNKNOWN_TFLOPS = 100  # only to rank choices
 
 
@@ -27,6 +28,18 @@ class Estimate:
 def traffic_bytes(plan: Plan) -> int:
     """What one GPU sends to the others in a step."""
     return round(sum(_traffic_bytes(plan)))
+
+
+def collectives(plan: Plan) -> int:
+    """About how many gathers and reductions a step has, beside those of single figures."""
+    if plan.world_size == 1:
+        return 0
+    if (plan.zero, plan.working_format, plan.offload) == (1, "bf16", "none"):
+        return -(-plan.shape.parameters // 500_000_000) + 2  # this optimizer of DeepSpeed's has a bucket of its own
+    buckets = -(-plan.shape.parameters // plan.bucket_elements) + 1  # norms and biases are a group of their own
+    if plan.zero == 3:  # each block, the embedding and the head, in both passes; then the small weights, which stay
+        return plan.grad_accum * (2 * (plan.shape.layers + 2) + buckets) + 1
+    return buckets * (plan.grad_accum if plan.zero == 2 else 1) + 2
 
 
 def _traffic_bytes(plan: Plan) -> tuple[float, float]:
@@ -57,7 +70,9 @@ def _micro_batch_seconds(plan: Plan) -> float:
     head_flops = 6 * shape.vocab_size * shape.width
     repeat = 4 / 3 if plan.recompute else 1  # the forward pass is a third of the work
     flops = tokens * (repeat * (shape.flops_per_token(seq_len) - head_flops) + head_flops)
-    peak = (hardware.tflops.get(plan.precision) or _UNKNOWN_TFLOPS) * 1e12
+    if plan.precision == "fp8":
+        flops -= tokens * repeat * 6 * shape.fp8_parameters * (1 - 1 / _FP8_SPEED_UP)
+    peak = (hardware.tflops.get(plan.working_format) or _UNKNOWN_TFLOPS) * 1e12
 
     blocks = repeat * shape.activations.all_blocks.at(plan.micro_batch, seq_len)
     moved = blocks * (_COMPILED_PASSES if plan.compiled_blocks else _PLAIN_PASSES)
@@ -81,14 +96,16 @@ def _update_seconds(plan: Plan) -> float:
 def estimate(plan: Plan) -> Estimate | None:
     """None on a CPU, and on a card whose peak is not known."""
     hardware = plan.config.hardware
-    if hardware.device == "cpu" or not hardware.tflops.get(plan.precision):
+    if hardware.device == "cpu" or not hardware.tflops.get(plan.working_format):
         return None
-    seconds, peak = step_seconds(plan), hardware.tflops[plan.precision]
+    seconds, peak = step_seconds(plan), hardware.tflops[plan.working_format]
     tokens_per_s = plan.tokens_per_step / seconds
     assumptions = [
         f"products reach {hardware.efficiency:.0%} of {peak:g} TFLOP/s, and memory moves "
         f"{hardware.memory_gb_per_s:g} GB/s"
     ]
+    if plan.precision == "fp8":
+        assumptions.append(f"fp8 products are {_FP8_SPEED_UP} times as fast")
     if plan.world_size > 1:
         overlap = "partly hidden behind computing" if plan.overlaps_reduction else "after the last micro-batch"
         assumptions.append(f"collectives move {_bus_gb_per_s(plan):g} GB/s, {overlap}")

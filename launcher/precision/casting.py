@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES["fp8"] = torch.bfloat16  # of all but the products' operands
 HALF = (torch.float16, torch.bfloat16)
 
 

@@ -42,19 +42,24 @@ class _Recorder(TorchFunctionMode):
         self.stack: list[str] = []
         self.operations: dict[str, set[tuple[str, str]]] = defaultdict(set)
         self.outputs: dict[str, str] = {}
+        self.in_fp8: set[str] = set()
 
     def enter(self, name: str, *_: Any) -> None:
         self.stack.append(name)
 
     def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         self.stack.pop()
+        if name in self.in_fp8:  # its other arithmetic only scales the operands
+            self.operations[name] = {("mm", "fp8")}
         for tensor in floats_in(output)[:1]:
             self.outputs[name] = _NAMES[tensor.dtype]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         operation = getattr(func, "__name__", "").strip("_")
-        if self.stack and operation == _FUSED_ATTENTION:
+        if self.stack and getattr(result, "dtype", None) == torch.float8_e4m3fn:
+            self.in_fp8.add(self.stack[-1])
+        elif self.stack and operation == _FUSED_ATTENTION:
             self.operations[self.stack[-1]].add((operation, "fp32"))  # whatever its inputs are
         elif self.stack and operation in _ARITHMETIC and getattr(result, "dtype", None) in _NAMES:
             rounded = operation in _PRODUCTS and result.dtype == torch.float32 and result.is_cuda and tf32_is_on()

@@ -14,7 +14,7 @@ def deepspeed_config(plan: Plan) -> dict[str, Any]:
         "gradient_clipping": plan.config.optimizer.clip,
         "fp16": _fp16(plan),
         # Without the immediate update, ZeRO-1 keeps every 16-bit gradient beside its FP32 sum.
-        "bf16": {"enabled": plan.precision == "bf16", "immediate_grad_update": True},
+        "bf16": {"enabled": plan.working_format == "bf16", "immediate_grad_update": True},
         "communication_data_type": "fp32",
         "data_types": {
             "grad_accum_dtype": "fp32",

@@ -17,7 +17,7 @@ from launcher.plan.memory import (
     host_memory,
 )
 from launcher.plan.plan import Plan
-from launcher.plan.speed import estimate, traffic_bytes
+from launcher.plan.speed import collectives, estimate, traffic_bytes
 from launcher.render.deepspeed import deepspeed_config
 
 
@@ -48,6 +48,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "checkpoint_bytes": checkpoint_bytes(plan),
         "disk_bytes": checkpoint_bytes(plan) * checkpoints_on_disk(plan),
         "traffic_bytes": traffic_bytes(plan),
+        "collectives": collectives(plan),
         "estimate": speed and asdict(speed) | {"assumptions": list(speed.assumptions)},
         "reasons": list(plan.reasons),
         "warnings": list(plan.warnings),
@@ -58,6 +59,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
 def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     config, shape = plan.config, plan.shape
     size = f"{shape.parameters:,} parameters, {shape.layers} blocks of width {shape.width}"
+    traffic = f"{format_bytes(traffic_bytes(plan))} a rank and step, in about {collectives(plan):,} collectives"
     origin = "branched" if config.init.checkpoint else "pretrained" if shape.pretrained else "from scratch"
     batch = f"{plan.world_size} ranks x micro-batch {plan.micro_batch} x {plan.grad_accum} accumulated"
     return [
@@ -70,7 +72,7 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
         ("budget", f"{plan.steps:,} steps, {plan.steps * plan.tokens_per_step:,} tokens"),
         *_memory_rows(plan),
         ("checkpoints", _checkpoints(plan)),
-        *([("traffic", f"{format_bytes(traffic_bytes(plan))} a rank and step")] if plan.world_size > 1 else []),
+        *([("traffic", traffic)] if plan.world_size > 1 else []),
         *_speed_rows(plan),
     ]
 

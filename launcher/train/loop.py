@@ -84,7 +84,7 @@ def _seed_dropout(job: Job) -> None:
 
 def _mfu(job: Job, tokens_per_s: float) -> float | None:
     config = job.plan.config
-    peak = config.hardware.tflops.get(job.plan.precision, 0) * 1e12 * job.ranks.world_size
+    peak = config.hardware.tflops.get(job.plan.working_format, 0) * 1e12 * job.ranks.world_size
     return job.plan.shape.flops_per_token(config.data.seq_len) * tokens_per_s / peak if peak else None
 
 

@@ -8,6 +8,7 @@ import sys
 import threading
 from importlib import import_module
 
+from launcher.noise import quiet_torchao
 from launcher.run_folder import RunFolder
 from launcher.train.failure import die
 
@@ -29,6 +30,7 @@ def run_rank(worker: str) -> None:
     log.addHandler(logging.StreamHandler(sys.stderr))
     log.setLevel(logging.INFO if rank == 0 else logging.ERROR)
     log.propagate = False
+    quiet_torchao()
     try:
         import torch.distributed as dist  # slow, so these come after the signal handlers
 

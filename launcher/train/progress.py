@@ -26,6 +26,8 @@ class Progress:
     """The layers that the guard has moved to FP32."""
     recent_losses: tuple[float, ...] = ()
     """What a spike is measured against."""
+    global_batch: int = 0
+    """The last step's. A smaller one has noisier losses."""
 
     @property
     def scale(self) -> float:
@@ -38,6 +40,7 @@ class Progress:
             step=self.step + 1,
             updates=self.updates + (not skipped),
             sequences=self.sequences + plan.config.train.global_batch,
+            global_batch=plan.config.train.global_batch,
             tokens=self.tokens + plan.tokens_per_step,
             loss_scale=scale.after_step(plan.loss_scale, skipped) if scale and plan.loss_scale else None,
         )
@@ -52,6 +55,7 @@ def resumed_progress(plan: Plan, stored: dict[str, Any]) -> Progress:
     scale = stored["loss_scale"] and LossScale(**stored["loss_scale"])
     saved = replace(Progress(**stored), pace=Pace(**stored["pace"]), loss_scale=scale)
     steps = plan.steps
+    comparable = saved.global_batch == plan.config.train.global_batch and not plan.config.data.allow_change
     if (budget := plan.config.train.tokens) is not None:  # earlier steps may have had another batch size
         steps = saved.step + -(-(budget - saved.tokens) // plan.tokens_per_step)
     return replace(
@@ -60,5 +64,5 @@ def resumed_progress(plan: Plan, stored: dict[str, Any]) -> Progress:
         pace=saved.pace.with_budget(steps, saved.step, plan.config.optimizer),
         loss_scale=starting_scale(plan.loss_scale, saved.loss_scale),
         promoted=tuple(saved.promoted) if plan.precision == "fp16" else (),  # no other format lacks the range
-        recent_losses=() if plan.config.data.allow_change else tuple(saved.recent_losses),
+        recent_losses=tuple(saved.recent_losses) if comparable else (),
     )

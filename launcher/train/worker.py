@@ -9,6 +9,8 @@ from functools import partial
 
 import torch
 
+from launcher.checkpoint.catalog import split_reference
+from launcher.config.schema import InitConfig
 from launcher.data.corpus import Corpus
 from launcher.data.samples import Samples
 from launcher.errors import RunFailure
@@ -22,6 +24,7 @@ from launcher.run_folder import RunFolder
 from launcher.train.batches import Batches
 from launcher.train.callbacks.numerics import measured_step
 from launcher.train.callbacks.overflow import guarded_step
+from launcher.train.callbacks.profiling import profiled_step
 from launcher.train.callbacks.saving import Saving
 from launcher.train.callbacks.skips import SkipLimit
 from launcher.train.callbacks.spikes import SpikeGuard
@@ -59,7 +62,8 @@ def run(folder: RunFolder, signalled: threading.Event) -> None:
 
 def _train(job: Job, signalled: threading.Event, tracking: Tracking, saving: Saving) -> None:
     batches, announce = Batches(job.samples, job.plan, job.ranks), tracking.announce
-    step = partial(guarded_step, job, batches, partial(measured_step, job, batches, tracking), announce)
+    step = partial(profiled_step, job, partial(measured_step, job, batches, tracking))
+    step = partial(guarded_step, job, batches, step, announce)
     guards: list[Callback] = [SkipLimit(job), SpikeGuard(job, saving, announce)]
     try:
         train(job, step, [Stopping(job, signalled), Validation(job), tracking, *guards, saving])
@@ -96,7 +100,7 @@ def open_job(folder: RunFolder, plan: Plan, ranks: Ranks) -> Iterator[Job]:
             with closing(engine):
                 attempt = ranks.first(folder.attempt()) + 1
                 job = Job(folder, plan, model_config, ranks, engine, samples, watchdog, fresh_progress(plan), attempt)
-                job.passed_over = ranks.first(_passed_over(folder) if rank == 0 else None)
+                job.passed_over = ranks.first(_passed_over(folder, config.init) if rank == 0 else None)
                 start(job)
                 yield job
     except torch.OutOfMemoryError as error:
@@ -111,9 +115,17 @@ def read_plan(folder: RunFolder) -> Plan:
     return plan
 
 
-def _passed_over(folder: RunFolder) -> list[tuple[int, int]]:
+def _passed_over(folder: RunFolder, init: InitConfig) -> list[tuple[int, int]]:
     """From the events, since a rollback must outlast the checkpoint that it went back to."""
-    return [tuple(event["passed_over"]) for event in folder.read_events() if "passed_over" in event]
+
+    def logged(run: RunFolder) -> list[tuple[int, int]]:
+        return [tuple(event["passed_over"]) for event in run.read_events() if "passed_over" in event]
+
+    if init.checkpoint and init.load == "all" and not folder.attempt():  # a branch goes on in its parent's order
+        for places in logged(RunFolder(split_reference(init.checkpoint)[0])):
+            if places not in logged(folder):
+                folder.log_event("inherit", passed_over=places)
+    return logged(folder)
 
 
 def _check_launch(folder: RunFolder, plan: Plan, world_size: int) -> None:

@@ -100,7 +100,14 @@ def test_needless_fp32_layers_are_taken_out(tmp_path):
 
 
 def test_on_a_checkpoint_it_replays_the_runs_batches_and_changes_nothing(tmp_path):
-    run = new_run(tmp_path / "run", "precision=bf16", "train.steps=9", "checkpoint.every=3", "checkpoint.keep=3")
+    run = new_run(
+        tmp_path / "run",
+        "precision=bf16",
+        "optimizer.final_lr_share=0",
+        "train.steps=9",
+        "checkpoint.every=3",
+        "checkpoint.keep=3",
+    )
     rows = train(run)
     before = {path: path.stat().st_mtime_ns for path in run.path.rglob("*")}
     verdict = examine(tmp_path / "at-3", f"init.checkpoint={run.path}@3")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import pytest
 from launcher.config.compose import compose
 from launcher.launch.interrupts import Interrupts
 from launcher.launch.local import run_local
-from launcher.launch.node import usable_cores, worker_environment
+from launcher.launch.node import Rendezvous, usable_cores, worker_environment
 from launcher.run_folder import RunFolder
 from tests.launch.processes import in_workers, is_alive, started, wait_until
 
@@ -135,3 +136,14 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, cores
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(48))
     (tmp_path / "cpu.max").write_text(quota + "\n")
     assert usable_cores(tmp_path / "cpu.max") == cores
+
+
+def test_a_node_of_a_cluster_keeps_its_compiled_code_in_the_run_folder(tmp_path, monkeypatch):
+    folder = make_folder(tmp_path, "cluster=torchrun", "cluster.gpus_per_node=1")
+    script = PRELUDE + "(folder.path / 'seen').write_text(os.environ['TORCHINDUCTOR_CACHE_DIR']); os._exit(0)"
+    monkeypatch.setenv("PYTHONPATH", in_workers(tmp_path / "site", script))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/tmp/torchinductor_someone")  # as importing the compiler leaves it
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    assert run_local(folder, Interrupts(), Rendezvous(0, "127.0.0.1", port)) is None
+    assert (tmp_path / "seen").read_text() == str(tmp_path / "compile-cache" / "0")

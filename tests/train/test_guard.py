@@ -197,6 +197,33 @@ def test_a_rollback_goes_back_to_a_healthy_checkpoint_passes_over_the_batches_an
     assert losses(read_metrics(broken.metrics_path)) == losses(rows) and len(actions(broken)) == 1
 
 
+def test_a_long_bad_stretch_is_passed_over_and_a_branch_leaves_it_out_too(tmp_path):
+    folder = new_run(tmp_path / "run", *SPIKY, "guard.on_spike=rollback", "checkpoint.milestone_every=20")
+    on_run_ranks(folder, with_tokens_replaced, range(STEP_33, STEP_33 + 12 * 12), 300, None)
+    rows = read_metrics(folder.metrics_path)
+    assert rows[-1]["step"] == 45 and [action["action"] for action in actions(folder)] in (
+        ["rollback"] * n for n in (2, 3)
+    )
+    branch = new_run(tmp_path / "branch", f"init.checkpoint={folder.path}@20", base=[])
+    assert losses(train(branch, stop_after=30)) == losses(rows[20:30])
+
+
+def test_a_smaller_batch_is_not_judged_by_the_larger_ones_losses(tmp_path):
+    folder = new_run(tmp_path, "train.steps=14")
+    train(folder, stop_after=12)
+    train(change_run(folder, "train.global_batch=2"))
+    assert len(list_checkpoints(folder.checkpoints_path)[-1].manifest.training["recent_losses"]) == 2
+
+
+def test_a_nan_in_the_starting_weights_is_named_and_no_format_is_offered(tmp_path):
+    model = trainable("llama")
+    model.model.layers[1].mlp.down_proj.weight.data[-1, -1] = math.nan
+    model.save_pretrained(tmp_path / "model")
+    folder = new_run(tmp_path / "run", f"model.source={tmp_path / 'model'}", "precision=fp16", base=QUICK)
+    with pytest.raises(GuardStop, match=r"layers\.1\.mlp\.down_proj\.weight is not finite, which no format cures"):
+        train(folder)
+
+
 def test_rollbacks_are_bounded(tmp_path):
     folder = new_run(tmp_path, *SPIKY, "guard.on_spike=rollback", "guard.max_rollbacks=1")
     with pytest.raises(GuardStop, match="has had all of its 1 rollbacks"):

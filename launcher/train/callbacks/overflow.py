@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from launcher.checkpoint.manifest import MASTER
 from launcher.precision.overflow import find_overflow, wider_layers, with_layer
 from launcher.precision.roles import is_inside
 from launcher.track.metrics import StepMetrics
@@ -15,7 +16,7 @@ from launcher.train.loop import rehearse_step
 from launcher.train.loss_scale import can_fall
 from launcher.train.precision_report import report_precision
 
-_NOT_PRECISION = "{} has FP32's range, so precision is not the cause. Lower optimizer.lr, or look for damaged weights."
+_NOT_PRECISION = "{} has FP32's range, so precision is not the cause. Lower optimizer.lr."
 
 
 def guarded_step(job: Job, batches: Batches, step: Callable[[], StepMetrics], announce: Announce) -> StepMetrics:
@@ -28,6 +29,9 @@ def guarded_step(job: Job, batches: Batches, step: Callable[[], StepMetrics], an
     if math.isfinite(row.loss) or not row.skipped:  # an update that was made cannot be taken back
         return row
     after, job.progress = job.progress, before
+    if weight := _damaged_weight(job):
+        message = f"Step {row.step}: {weight} is not finite, which no format cures. Start from sound weights."
+        raise GuardStop(GuardAction(row.step, "overflow", "stop", message, weight.rpartition(".")[0]))
     origins, layers = find_cure(job, batches)
     what = f"Step {row.step}: {describe_overflow(origins)}"
     action = GuardAction(row.step, "overflow", "stop", what, next(iter(origins), None), layers or ())
@@ -55,6 +59,11 @@ def guarded_step(job: Job, batches: Batches, step: Callable[[], StepMetrics], an
     announce(replace(action, action="promote", message=f"{what} Moved to FP32: {new}. The step is taken again."))
     report_precision(job)
     return guarded_step(job, batches, partial(_at_a_scale_that_fits, job, step), announce)
+
+
+def _damaged_weight(job: Job) -> str | None:
+    own = next((piece.name for piece in job.engine.slices() if not piece.tensors[MASTER].isfinite().all()), None)
+    return next(filter(None, job.ranks.gather(own)), None)
 
 
 def _at_a_scale_that_fits(job: Job, step: Callable[[], StepMetrics]) -> StepMetrics:

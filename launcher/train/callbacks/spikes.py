@@ -59,6 +59,8 @@ class SpikeGuard:
         job, root = self._job, self._job.folder.checkpoints_path
         end = job.progress.sequences
         first = end - HEALTHY_AFTER_STEPS * job.plan.config.train.global_batch
+        if job.passed_over and first < (last := job.passed_over[-1])[1] <= end:
+            end += last[1] - last[0]  # the bad stretch goes on, so twice as much is left out each time
         self._saving.wait()
         job.ranks.barrier()
         if job.ranks.rank == 0:
@@ -71,7 +73,7 @@ class SpikeGuard:
         job.passed_over.append(suspects)
         message = (
             f"{what} The run goes back to step {job.progress.step}, "
-            f"and will leave out sequences {suspects[0]:,} to {end - 1:,} of the sample order, which led up to it."
+            f"and will leave out sequences {suspects[0]:,} to {end - 1:,} of the sample order."
         )
         self._announce(GuardAction(step, "spike", "rollback", message, to_step=job.progress.step, passed_over=suspects))
         job.log_event("start", steps=job.progress.pace.steps)
