@@ -53,7 +53,7 @@ def describe(config: Config, model_config: PreTrainedConfig) -> ModelShape:
         layer_parameters={layer: _layer_parameters(model, layer) for layer in layers},
         activations=rough_activations(len(blocks), width, 4),
         pretrained=is_pretrained(config.model),
-        fp8_parameters=sum(layer.weight.numel() for layer in find_fp8_layers(model).values()),
+        fp8_parameters=sum(layer.get_parameter("weight").numel() for layer in find_fp8_layers(model).values()),
     )
     return replace(shape, activations=_activations(model, config, shape))
 
