@@ -147,13 +147,13 @@ class DataConfig:
     """The corpus and how it is cut."""
 
     path: Text | None = None
-    """A text or JSON Lines file, a folder of them, a glob, or a token file. Unset: text that ships with Python."""
+    """A text, JSON Lines or Parquet file, a folder, a glob, or a token file. Unset: text that ships with Python."""
     tokenizer: Text = "auto"
     """`bytes`, or a tokenizer's hub name or folder. `auto` is the model's own if it has one, else `bytes`."""
     seq_len: Count = 128
     """Tokens in a sequence."""
     text_field: Text = "text"
-    """The field of a JSON Lines record that holds the document."""
+    """The field of a JSON Lines or Parquet record that holds the document."""
     validation_share: BelowOne = 0.01
     """The share of the corpus, taken from its end, that is held out for validation. 0 holds out nothing."""
     cache_dir: Text | None = None

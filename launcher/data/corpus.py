@@ -8,7 +8,8 @@ import numpy as np
 
 from launcher.config.schema import DataConfig
 from launcher.data.cache import cached_tokens, uncached_files
-from launcher.data.sources import is_json_lines, read_documents
+from launcher.data.records import Fields
+from launcher.data.sources import has_records, read_documents
 from launcher.data.split import split_tokens
 from launcher.data.tokenfile import TokenFile, open_token_file, read_sidecar, token_file_prefix
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
@@ -42,8 +43,8 @@ def bytes_to_tokenise(data: DataConfig, vocab_size: int) -> int:
     if data.path is None or token_file_prefix(data.path):
         return 0
     files = uncached_files(data, tokenizer)
-    for file in filter(is_json_lines, files):
-        next(read_documents(file, data.text_field, lambda _: None), None)
+    for file in filter(has_records, files):
+        next(read_documents(file, Fields.of(data), lambda _: None), None)
     return sum(file.stat().st_size for file in files)
 
 

@@ -1,19 +1,21 @@
 """Documents to tokens in bounded memory, with the same result as tokenising each document whole."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from launcher.data.sources import Document
-from launcher.data.tokenfile import TokenWriter
 from launcher.data.tokenizer import Tokenizer
 
 PIECE_CHARS = 1 << 15
 _BATCH_CHARS = 1 << 20
 _BATCH_PIECES = 4096
+_BATCHES_AT_ONCE = 3
 _CONTEXT_CHARS = 128
 _TRIES = 32
 _WORD_END = re.compile(r"(?<=\S)(?=\s)|(?<=\w)(?=\W)")
@@ -26,26 +28,61 @@ class _Piece(NamedTuple):
     last: bool
 
 
-def write_documents(documents: Iterable[Document], tokenizer: Tokenizer, writer: TokenWriter) -> None:
-    """Tokenise the documents in order, with the end token after each. Empty ones are left out."""
-    end = np.array([tokenizer.end_id])
-    for batch in _batches(piece for document in documents for piece in _pieces(document, tokenizer)):
-        for piece, ids in zip(batch, tokenizer.encode([piece.text for piece in batch]), strict=True):
-            writer.add(ids[piece.skip :])
-            if piece.last:
-                writer.add(end)
-                writer.end_document()
+class Encoded(NamedTuple):
+    """The tokens of a batch of pieces."""
+
+    ids: np.ndarray
+    ends: np.ndarray
+    """Where in `ids` a document ends."""
+    source: int
+    """The one that the batch ends in."""
+    pieces: int
+    """Those of that source up to the batch's end."""
 
 
-def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    batch, chars = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        chars += len(piece.text)
-        if chars >= _BATCH_CHARS or len(batch) >= _BATCH_PIECES:
-            yield batch
-            batch, chars = [], 0
-    yield batch
+class _Batch(NamedTuple):
+    pieces: list[_Piece]
+    source: int
+    done: int
+
+
+def encode_sources(
+    sources: Iterable[Iterable[Document]], tokenizer: Tokenizer, first: int = 0, skip: int = 0
+) -> Iterator[Encoded]:
+    """The documents in order, with the end token after each. Empty ones are left out.
+
+    The sources are numbered from `first`, and that one's first `skip` pieces are passed over. The tokenizer spreads a
+    batch over all cores without the GIL, so with several under way it does not wait for reading and writing.
+    """
+    pending: deque[Future[Encoded]] = deque()
+    with ThreadPoolExecutor(_BATCHES_AT_ONCE) as threads:
+        for batch in _batches(sources, tokenizer, first, skip):
+            pending.append(threads.submit(_encode, batch, tokenizer))
+            if len(pending) == _BATCHES_AT_ONCE:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _encode(batch: _Batch, tokenizer: Tokenizer) -> Encoded:
+    encoded = tokenizer.encode([piece.text for piece in batch.pieces])
+    parts = [ids[piece.skip :] for piece, ids in zip(batch.pieces, encoded, strict=True)]
+    ends = np.cumsum([len(ids) for ids in parts])[[piece.last for piece in batch.pieces]]
+    ids = np.insert(np.concatenate(parts), ends, tokenizer.end_id)
+    return Encoded(ids, ends + np.arange(1, len(ends) + 1), batch.source, batch.done)
+
+
+def _batches(sources: Iterable[Iterable[Document]], tokenizer: Tokenizer, first: int, skip: int) -> Iterator[_Batch]:
+    batch, chars, place = [], 0, (first, skip)
+    for source, documents in enumerate(sources, first):
+        pieces = enumerate((piece for document in documents for piece in _pieces(document, tokenizer)), 1)
+        for done, piece in islice(pieces, skip if source == first else 0, None):
+            batch.append(piece)
+            chars, place = chars + len(piece.text), (source, done)
+            if chars >= _BATCH_CHARS or len(batch) >= _BATCH_PIECES:
+                yield _Batch(batch, *place)
+                batch, chars = [], 0
+    if batch:
+        yield _Batch(batch, *place)
 
 
 def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:

@@ -1,11 +1,12 @@
 """Finding the files of a corpus and reading their documents."""
 
 import glob
-import json
-from collections.abc import Callable, Iterable, Iterator
+import io
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import IO, TextIO
 
+from launcher.data.records import Fields, field_text, parquet_rows, parse_line
 from launcher.errors import Refusal, nearest
 
 Document = Iterable[str]
@@ -14,10 +15,11 @@ Document = Iterable[str]
 BLOCK_CHARS = 1 << 16
 _SNIFF_BYTES = 4096
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _UNSUPPORTED = (
-    ("a compressed file or archive", "Unpack it", ".gz .zst .zstd .bz2 .xz .lz4 .zip .tar .tgz .7z .rar"),
-    ("a table", "Convert it to JSON Lines", ".parquet .arrow .feather .csv .tsv .xls .xlsx"),
-    ("part of a token file", "Give data.path the one token file alone", ".bin .idx"),
+    ("an archive, or compressed with neither gzip nor zstd", "Unpack it", ".bz2 .xz .lz4 .zip .tar .tgz .7z .rar"),
+    ("a table", "Convert it to JSON Lines or Parquet", ".arrow .feather .csv .tsv .xls .xlsx"),
+    ("part of a token file", "Train on the one token file alone", ".bin .idx"),
     ("not plain text", "Convert it to text", ".pdf .doc .docx .rtf .epub .npy .npz .pt .pkl .safetensors .png .jpg"),
 )
 
@@ -29,13 +31,13 @@ def builtin_documents() -> list[str]:
     return [topics[name] for name in sorted(topics)]
 
 
-def find_files(path: str, cache: Path) -> list[Path]:
-    """The files that a file name, folder or glob stands for, in a stable order. Our own `cache` is not data."""
+def find_files(path: str, own: Collection[Path]) -> list[Path]:
+    """The files that a file name, folder or glob stands for, in a stable order. Our `own` output is not data."""
     named = Path(path)
     try:
         # Path.glob takes no absolute pattern, and matches hidden files.
         matches = [named] if named.exists() else map(Path, glob.glob(str(named), recursive=True))  # noqa: PTH207
-        files = sorted({file for match in matches for file in _walk(match.absolute(), cache)})
+        files = sorted({file for match in matches for file in _walk(match.absolute(), own)})
         for file in files:
             _check_supported(file)
     except OSError as error:
@@ -45,34 +47,64 @@ def find_files(path: str, cache: Path) -> list[Path]:
     return files
 
 
-def is_json_lines(file: Path) -> bool:
-    return file.suffix.lower() in _JSON_LINES
+def has_records(file: Path) -> bool:
+    return _kind(file) in (*_JSON_LINES, ".parquet")
 
 
-def read_documents(file: Path, text_field: str, on_bytes: Callable[[int], None]) -> Iterator[Document]:
+def read_documents(file: Path, fields: Fields, on_bytes: Callable[[int], None]) -> Iterator[Document]:
     """The documents of one file. `on_bytes` hears how much more of it has been read."""
-    if not is_json_lines(file):
+    if not has_records(file):
         yield (text for _, text in _read(file, lambda stream: stream.read(BLOCK_CHARS), on_bytes))
         return
+    for place, record in _records(file, fields, on_bytes):
+        yield [field_text(record, fields.text, fields, place)]
+
+
+def _records(file: Path, fields: Fields, on_bytes: Callable[[int], None]) -> Iterator[tuple[str, dict]]:
+    if _kind(file) == ".parquet":
+        for number, row in enumerate(parquet_rows(file, fields, on_bytes), 1):
+            yield f"{file}, row {number}", row
+        return
     for number, line in _read(file, lambda stream: stream.readline(), on_bytes):
-        if line.strip():
-            yield [_record_text(line, text_field, f"{file}, line {number}")]
+        line = line.removeprefix("\ufeff")  # files that were joined each bring their byte-order mark
+        if line and not line.isspace():
+            place = f"{file}, line {number}"
+            yield place, parse_line(line, fields, place)
 
 
-def _walk(path: Path, cache: Path) -> Iterator[Path]:
+def _codec(file: Path) -> str | None:
+    return _CODECS.get(file.suffix.lower())
+
+
+def _kind(file: Path) -> str:
+    """The ending, under that of any compression."""
+    return (Path(file.stem) if _codec(file) else file).suffix.lower()
+
+
+def _unpacked(file: Path, raw: IO[bytes]) -> IO[bytes]:
+    if not (codec := _codec(file)):
+        return raw
+    from pyarrow import CompressedInputStream
+
+    return io.BufferedReader(CompressedInputStream(raw, codec))
+
+
+def _walk(path: Path, own: Collection[Path]) -> Iterator[Path]:
+    if path.resolve() in own:
+        return
     if not path.is_dir():
         yield path
-    elif path.resolve() != cache:
-        for child in path.iterdir():
-            if not child.name.startswith("."):
-                yield from _walk(child, cache)
+        return
+    for child in path.iterdir():
+        if not child.name.startswith("."):
+            yield from _walk(child, own)
 
 
 def _suggestion(missing: Path) -> str:
     siblings = [sibling.name for sibling in missing.parent.glob("*")]
     if not missing.exists() and (close := nearest(missing.name, siblings)):
         return f"Name a file, folder or glob; the nearest name there is {close[0]}."
-    return "Name a text or JSON Lines file, a folder of them, or a glob."
+    return "Name a text, JSON Lines or Parquet file, a folder of them, or a glob."
 
 
 def _check_supported(file: Path) -> None:
@@ -80,25 +112,39 @@ def _check_supported(file: Path) -> None:
         return Refusal(f"data.path: {file} is {what}. {remedy}, or leave it out with a glob such as 'FOLDER/*.txt'.")
 
     for what, remedy, suffixes in _UNSUPPORTED:
-        if file.suffix.lower() in suffixes.split():
+        if _kind(file) in suffixes.split():
             raise refusal(what, remedy)
     if not file.is_file():
         raise refusal("a broken link, a pipe or a device", "Put a regular file in its place")
-    with file.open("rb") as stream:
-        if b"\0" in stream.read(_SNIFF_BYTES):
-            raise refusal("binary or UTF-16 (it holds NUL bytes)", "Save it as UTF-8 text")
+    if _kind(file) == ".parquet":
+        if _codec(file):
+            raise refusal("a Parquet file inside a compressed one", "Unpack it")
+        return
+    try:
+        with file.open("rb") as raw, _unpacked(file, raw) as stream:
+            start = stream.read(_SNIFF_BYTES)
+    except OSError as error:
+        raise _unreadable(file, error) from error
+    if b"\0" in start:
+        raise refusal("binary or UTF-16 (it holds NUL bytes)", "Save it as UTF-8 text")
+    if _codec(file) and not has_records(file) and _kind(file) != ".txt" and start.startswith(b'{"'):
+        raise refusal("named like text, but starts like JSON", f"End its name in .jsonl{file.suffix}")
 
 
 def _read(file: Path, take: Callable[[TextIO], str], on_bytes: Callable[[int], None]) -> Iterator[tuple[int, str]]:
     """The file's text as `take` cuts it, each part with the number of its first line."""
-    number = 1
+    number, done, unheard = 1, 0, 0
     try:
         # Bad bytes come through as surrogates, which fail to encode below, where their line is known.
-        with file.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+        with file.open("rb") as raw, io.TextIOWrapper(_unpacked(file, raw), "utf-8-sig", "surrogateescape") as stream:
             while text := take(stream):
-                on_bytes(len(text.encode()))
+                unheard += len(text.encode())
+                if unheard >= BLOCK_CHARS:  # asking for the position costs a system call
+                    on_bytes(raw.tell() - done)
+                    done, unheard = raw.tell(), 0
                 yield number, text
                 number += text.count("\n")
+            on_bytes(file.stat().st_size - done)
     except UnicodeEncodeError as error:
         number += text.count("\n", 0, error.start)
         byte = ord(text[error.start]) & 0xFF
@@ -107,31 +153,7 @@ def _read(file: Path, take: Callable[[TextIO], str], on_bytes: Callable[[int], N
         raise _unreadable(file, error) from error
 
 
-def _record_text(line: str, field: str, place: str) -> str:
-    shape = f'Each line must be one object, such as {{"{field}": "..."}}.'
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise Refusal(f"{place}: not a JSON record ({cause}). {shape}") from error
-    if not isinstance(record, dict):
-        raise Refusal(f"{place}: the record is not a JSON object. {shape}")
-    if field not in record:
-        raise Refusal(
-            f"{place}: the record has no field {field!r}; its fields are {list(record)[:10]}. "
-            "Set data.text_field, or mend the record."
-        )
-    text = record[field]
-    if not isinstance(text, str):
-        raise Refusal(
-            f"{place}: {field!r} is {json.dumps(text)[:40]}, not a string. Set data.text_field, or mend the record."
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise Refusal(f"{place}: {text[error.start]!a} is half of a surrogate pair. Mend the record.") from error
-    return text
-
-
 def _unreadable(file: str | Path, error: OSError) -> Refusal:
+    if error.errno is None:  # the decompressor's
+        return Refusal(f"data.path: {file} is damaged or cut short ({error}). Copy it again, or leave it out.")
     return Refusal(f"data.path: cannot read {file} ({error.strerror}). Make it readable, or leave it out.")

@@ -128,11 +128,22 @@ class PretrainedTokenizer(Tokenizer):
         self.end_id = inner.eos_token_id
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if not texts:
-            return []
+        if self._backend:
+            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+            return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        return [np.array(ids, np.int32) for ids in self._call(list(texts))] if texts else []
+
+    @cached_property
+    def _backend(self) -> Any:
+        """The Rust tokenizer, which is quicker without transformers around it, if it gives the same alone."""
+        # This call also turns off the truncation and padding that its file may ask for.
+        (expected,) = self._call([_PROBE])
+        backend = self._inner.backend_tokenizer if self._inner.is_fast else None
+        return backend if backend and backend.encode(_PROBE, add_special_tokens=False).ids == expected else None
+
+    def _call(self, texts: list[str]) -> list[list[int]]:
         # verbose=False: no warning that a document is longer than the model's context.
-        encoded = self._inner(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
+        return self._inner(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), clean_up_tokenization_spaces=False)

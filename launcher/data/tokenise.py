@@ -1,0 +1,125 @@
+"""From files to a token file."""
+
+import hashlib
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import accumulate
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from launcher.data.encode import encode_sources
+from launcher.data.progress import tokenising_progress
+from launcher.data.records import Fields
+from launcher.data.sources import Document, find_files, has_records, read_documents
+from launcher.data.tokenfile import FORMAT_VERSION, Sidecar
+from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.data.writer import TokenWriter, discard_partial, partial_paths, result_paths
+from launcher.errors import Refusal
+
+_READING_VERSION = 1  # raise it whenever the same sources would give other tokens
+
+
+def tokenise_to(prefix: str, paths: Sequence[str], fields: Fields, tokenizer_name: str) -> Sidecar:
+    """What `halfstep tokenize` does. It replaces no token file, since a run may be reading it."""
+    lock = Path(prefix + ".lock")
+    own = {path.resolve() for path in (lock, *result_paths(prefix), *partial_paths(prefix))}
+    files = list(dict.fromkeys(file for path in paths for file in find_files(path, own)))
+    check_fields(fields, files)
+    _check_free(prefix)
+    tokenizer = load_tokenizer(tokenizer_name)
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock, blocking=False):
+            _check_free(prefix)
+            sidecar = tokenise_files(prefix, files, fields, tokenizer)
+        lock.unlink(missing_ok=True)
+    except Timeout:
+        raise Refusal(f"--out: another command is writing {prefix}.bin. Wait for it, or choose another.") from None
+    except OSError as error:
+        raise Refusal(f"--out: cannot write {prefix}.bin ({error.strerror}). Make room, or choose another.") from error
+    if not sidecar.tokens:
+        for path in result_paths(prefix):
+            path.unlink(missing_ok=True)
+        raise Refusal(f"There is no text in {', '.join(paths)}. Name files that hold some.")
+    return sidecar
+
+
+def check_fields(fields: Fields, files: Sequence[Path]) -> None:
+    if fields.text != Fields().text and not any(map(has_records, files)):
+        raise Refusal(
+            f"data.text_field does nothing, since {files[0] if files else 'the built-in text'} is read as plain text. "
+            "Remove it, or give JSON Lines files the ending .jsonl."
+        )
+
+
+def tokenise_files(prefix: str, files: Sequence[Path], fields: Fields, tokenizer: Tokenizer) -> Sidecar:
+    """Keeps what an earlier call wrote, as far as the files that it came from are unchanged."""
+    stamps = [stamp(file) for file in files]
+    histories = list(accumulate(stamps, _hash, initial=token_key(list(fields), tokenizer)))[1:]
+    _let_clock_tick(files)
+
+    def read(number: int, advance: Callable[[int], None]) -> Iterator[Document]:
+        file = files[number]
+        yield from read_documents(file, fields, advance)
+        if stamp(file) != stamps[number]:
+            raise Refusal(f"data.path: {file} changed while it was being read. Start again once it is complete.")
+
+    with closing(TokenWriter(prefix, tokenizer, histories)) as writer:
+        first = writer.mark.source
+        if writer.mark.tokens:
+            print(f"Going on after {writer.mark.tokens:,} tokens, in {files[first]}", file=sys.stderr)
+        with tokenising_progress(sum(file.stat().st_size for file in files[first:])) as advance:
+            return _write(prefix, writer, (read(number, advance) for number in range(first, len(files))), tokenizer)
+
+
+def tokenise_texts(prefix: str, texts: Sequence[str], tokenizer: Tokenizer) -> Sidecar:
+    with closing(TokenWriter(prefix, tokenizer, [token_key(texts, tokenizer)])) as writer:
+        return _write(prefix, writer, [([text] for text in texts)], tokenizer)
+
+
+def token_key(sources: object, tokenizer: Tokenizer) -> str:
+    """A hash of everything that the tokens of `sources` depend on."""
+    return _hash(FORMAT_VERSION, _READING_VERSION, sources, tokenizer.fingerprint, tokenizer.definition())
+
+
+def stamp(file: Path) -> tuple[str, str, int, int, int]:
+    """Changes whenever the file does. ctime catches the tools that put mtime back, such as `cp -p`."""
+    try:
+        status = file.stat()
+    except OSError as error:
+        raise Refusal(f"data.path: {file} is gone ({error.strerror}). Start again once it is back.") from error
+    return str(file.resolve()), file.suffix, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _write(prefix: str, writer: TokenWriter, sources: Iterable[Iterable[Document]], tokenizer: Tokenizer) -> Sidecar:
+    try:
+        for batch in encode_sources(sources, tokenizer, writer.mark.source, writer.mark.pieces):
+            writer.add(batch)
+    except (KeyboardInterrupt, Refusal):
+        if writer.mark.tokens:
+            writer.save_mark()
+        else:
+            discard_partial(prefix)
+        raise
+    return writer.finish()
+
+
+def _check_free(prefix: str) -> None:
+    if Path(prefix + ".bin").exists():
+        raise Refusal(f"--out: {prefix}.bin exists already. Choose another prefix, or delete it if no run reads it.")
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _let_clock_tick(files: list[Path]) -> None:
+    """Two writes in one tick of the file system's clock leave the same stamp, so a fresh file is read after it."""
+    newest_ns = max(file.stat().st_ctime_ns for file in files)
+    tick_s = 1.0 if newest_ns % 10**9 == 0 else 0.02
+    age_s = (time.time_ns() - newest_ns) / 1e9
+    time.sleep(min(tick_s, max(0.0, tick_s - age_s)))
