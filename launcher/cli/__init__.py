@@ -5,7 +5,20 @@ import sys
 
 import typer
 
-from launcher.cli import dashboard, doctor, export, formats, plan, recipes, report, resume, status, stop, train
+from launcher.cli import (
+    dashboard,
+    doctor,
+    export,
+    formats,
+    plan,
+    recipes,
+    report,
+    resume,
+    status,
+    stop,
+    tokenize,
+    train,
+)
 from launcher.errors import Refusal, RunFailure
 from launcher.noise import quiet_torchao
 
@@ -20,6 +33,7 @@ app = typer.Typer(
 for command in (train.train, plan.plan, resume.resume, status.status, stop.stop, export.export, recipes.recipes):
     app.command()(command)
 app.command()(doctor.doctor)
+app.command()(tokenize.tokenize)
 app.command()(report.report)
 app.command()(dashboard.dashboard)
 app.command(context_settings=formats.NEGATIVE_VALUES)(formats.formats)
