@@ -117,7 +117,7 @@ def _hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _let_clock_tick(files: list[Path]) -> None:
+def _let_clock_tick(files: Sequence[Path]) -> None:
     """Two writes in one tick of the file system's clock leave the same stamp, so a fresh file is read after it."""
     newest_ns = max(file.stat().st_ctime_ns for file in files)
     tick_s = 1.0 if newest_ns % 10**9 == 0 else 0.02
