@@ -2,3 +2,4 @@
 zero: auto
 offload: auto
 recompute: auto
+node_copy: auto

@@ -80,6 +80,10 @@ class ParallelConfig:
     """What lives in host memory: `none`, the `optimizer`, or `all` (the weights too, ZeRO-3 only)."""
     recompute: bool | Auto = "auto"
     """Keep only each block's input, and compute its activations again in the backward pass."""
+    node_copy: bool | Auto = False
+    """Under ZeRO-3 each node keeps a copy of the working weights, so that they cross the network once a step."""
+    pipeline: Count = 1
+    """Pipeline parallelism is not supported, so any other value is refused."""
 
 
 @dataclass(frozen=True)

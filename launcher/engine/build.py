@@ -7,6 +7,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.fp16.loss_scaler import LossScaler
+from deepspeed.utils import groups as deepspeed_groups
 from deepspeed.utils import set_z3_leaf_modules
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -26,6 +27,8 @@ def build_engine(plan: Plan, model_config: PreTrainedConfig, device: torch.devic
     """Its weights mean nothing until `Engine.load_weights` or a checkpoint fills them."""
     set_tf32(plan.precision == "tf32")
     settings, attention, dtype = deepspeed_config(plan), plan.config.model.attention, DTYPES[plan.precision]
+    # DeepSpeed keeps an engine's groups in globals, and has no call that clears them for `doctor`'s next engine.
+    deepspeed_groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
     # Under ZeRO-3 each module is sharded as soon as it is made, so no rank holds the whole model.
     with deepspeed.zero.Init(config_dict_or_path=settings) if plan.zero == 3 else device:
         model = build_model(model_config, attention, dtype)

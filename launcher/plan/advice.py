@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from launcher.errors import Refusal
-from launcher.plan.layout import KEYS, as_override, asked, best, candidates, chosen, with_settings
+from launcher.plan.layout import KEYS, OFF, as_override, asked, best, candidates, chosen, with_settings
 from launcher.plan.memory import (
     GIB,
     fill,
@@ -29,7 +29,7 @@ def misfit(plan: Plan) -> str | None:
     if fill(plan) <= 1:
         return None
     hardware, gpu, host = plan.config.hardware, gpu_memory(plan), host_memory(plan)
-    layout = " ".join(as_override(key, chosen(plan, key)) for key in KEYS)
+    layout = " ".join(as_override(key, chosen(plan, key)) for key in KEYS if chosen(plan, key) != OFF.get(key))
     lines = [f"The job does not fit on {plan.world_size} x {hardware.name}. At best, with {layout}, it needs"]
     if (limit := gpu_limit_bytes(plan)) and gpu.total > limit:
         lines.append(

@@ -8,14 +8,17 @@ from typing import Any
 from launcher.config.schema import Config
 from launcher.errors import Refusal
 from launcher.plan.batch import count_steps, sequences_per_rank
+from launcher.plan.conflicts import conflict
 from launcher.plan.memory import fill, format_bytes, gpu_limit_bytes, gpu_memory, host_memory
 from launcher.plan.plan import Plan
 from launcher.plan.recipe import choose_fast_path, choose_format, choose_fp32_layers, choose_loss_scale
 from launcher.plan.shape import ModelShape
 from launcher.plan.speed import step_seconds
 
-KEYS = ("parallel.zero", "parallel.offload", "parallel.recompute", "train.micro_batch")
+KEYS = ("parallel.zero", "parallel.offload", "parallel.recompute", "parallel.node_copy", "train.micro_batch")
 """The settings chosen here. Each is also a field of `Plan`."""
+OFF = {"parallel.node_copy": False}
+"""Those that go beyond plain ZeRO, each with the value that turns it off."""
 _OFFLOADS = ("none", "optimizer", "all")
 _TOO_CLOSE_SHARE = 0.03  # the estimate cannot tell such layouts apart
 _CPU_MICRO_BATCH_TOKENS = 8192
@@ -61,15 +64,12 @@ def candidates(config: Config, shape: ModelShape) -> list[Plan]:
             "precision.fp32_storage does nothing, since no FP32 layer has weights. "
             "Name some in precision.fp32_layers, or remove it."
         )
-    everything = ((1, 2, 3), _OFFLOADS, (False, True), _divisors(per_rank))
+    everything = ((1, 2, 3), _OFFLOADS, (False, True), (False, True), _divisors(per_rank))
     allowed: list[Any] = [
         values if asked(config, key) == "auto" else [asked(config, key)]
         for key, values in zip(KEYS, everything, strict=True)
     ]
-    layouts = [layout for layout in product(*allowed) if not _conflict(layout[0], layout[1], fp32_storage)]
-    if not layouts:
-        raise Refusal(_conflict(allowed[0][-1], allowed[1][0], fp32_storage))
-    return [
+    plans = [
         Plan(
             config=config,
             shape=shape,
@@ -78,31 +78,21 @@ def candidates(config: Config, shape: ModelShape) -> list[Plan]:
             zero=zero,
             offload=offload,
             recompute=recompute,
+            node_copy=node_copy,
             micro_batch=micro_batch,
             grad_accum=per_rank // micro_batch,
             **common,
         )
-        for zero, offload, recompute, micro_batch in layouts
+        for zero, offload, recompute, node_copy, micro_batch in product(*allowed)
     ]
+    if workable := [plan for plan in plans if not conflict(plan)]:
+        return workable
+    raise Refusal(conflict(max(plans, key=lambda plan: plan.zero)))  # the simplest of the stage that allows most
 
 
 def _divisors(number: int) -> list[int]:
     small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
     return sorted({*small, *(number // divisor for divisor in small)})
-
-
-def _conflict(zero: int, offload: str, fp32_storage: bool) -> str | None:
-    if offload == "all" and zero != 3:
-        return (
-            f"parallel.offload=all moves the weights, which ZeRO-{zero} does not shard. "
-            "Use parallel.zero=3 or parallel.offload=optimizer."
-        )
-    if fp32_storage and (zero != 3 or offload == "all"):
-        return (
-            "precision.fp32_storage: DeepSpeed can mix weight types only under ZeRO-3 without parameter offload. "
-            "Use parallel.zero=3 with parallel.offload=none or optimizer, or remove it: compute stays FP32."
-        )
-    return None
 
 
 def best(plans: list[Plan]) -> Plan:
@@ -118,7 +108,7 @@ def best(plans: list[Plan]) -> Plan:
 
 
 def _complexity(plan: Plan) -> tuple[int, ...]:
-    return _OFFLOADS.index(plan.offload), plan.zero, plan.recompute
+    return _OFFLOADS.index(plan.offload), plan.zero, plan.node_copy, plan.recompute
 
 
 def _cpu_order(plan: Plan) -> tuple[object, ...]:

@@ -62,6 +62,8 @@ def gpu_memory(plan: Plan) -> GpuMemory:
     weights += 2 * sum(plan.fp32_stored_parameters.values()) / plan.world_size
     if (plan.zero, plan.weight_bytes, plan.offload) == (3, 4, "none"):  # the FP32 shard is its own master
         optimizer -= weights
+    if plan.node_copy:
+        weights *= 1 + plan.config.cluster.nodes
     if plan.offload != "none":
         optimizer = 0
     if accumulates_on_host(plan):
@@ -155,8 +157,8 @@ def host_memory(plan: Plan) -> HostMemory:
     if plan.zero < 3 and flattening > plan.config.hardware.memory_gib * GIB > 0:  # DeepSpeed then does it on the host
         loading = flattening
     saving = OPTIMIZER_BYTES * shard if plan.config.checkpoint.enabled else 0
-    ranks = plan.world_size // plan.config.cluster.nodes
-    return HostMemory(*(round(ranks * part) for part in (_PROCESS_BYTES, offloaded * shard, max(loading, saving))))
+    parts = (_PROCESS_BYTES, offloaded * shard, max(loading, saving))
+    return HostMemory(*(round(plan.gpus_per_node * part) for part in parts))
 
 
 def gpu_limit_bytes(plan: Plan) -> int | None:

@@ -24,6 +24,7 @@ class Plan:
     micro_batch: int
     grad_accum: int
     steps: int
+    node_copy: bool = False
     reasons: tuple[str, ...] = ()
     """One line for each setting that was left at `auto`."""
     warnings: tuple[str, ...] = ()
@@ -38,6 +39,10 @@ class Plan:
     def working_format(self) -> Format:
         """Of the working weights and the activations. MFU is against its peak."""
         return "bf16" if self.precision == "fp8" else self.precision
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.world_size // self.config.cluster.nodes
 
     @property
     def weight_bytes(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from launcher.config.schema import Config
 from launcher.errors import Refusal
 from launcher.plan.advice import misfit, scaling_warnings
-from launcher.plan.layout import KEYS, as_override, asked, best, candidates, chosen, reason, with_settings
+from launcher.plan.layout import KEYS, OFF, as_override, asked, best, candidates, chosen, reason, with_settings
 from launcher.plan.plan import Plan
 from launcher.plan.recipe import choose_format, precision_warnings
 from launcher.plan.shape import ModelShape
@@ -21,7 +21,8 @@ def make_plan(config: Config, shape: ModelShape) -> Plan:
     _, why = choose_format(config, shape)
     reasons = [f"precision={plan.precision}: {why}"] if why else []
     for key in KEYS:
-        if asked(config, key) == "auto":
+        # An option that is off, and could not be on, needs no line.
+        if asked(config, key) == "auto" and (key not in OFF or any(chosen(p, key) != OFF[key] for p in plans)):
             reasons.append(f"{as_override(key, chosen(plan, key))}: {reason(plan, plans, key)}")
 
     warnings += precision_warnings(config, shape, plan.precision) + scaling_warnings(plan)

@@ -27,7 +27,7 @@ class Estimate:
 
 def traffic_bytes(plan: Plan) -> int:
     """What one GPU sends to the others in a step."""
-    return round(sum(_traffic_bytes(plan)))
+    return round(sum(_traffic_bytes(plan)) + _node_copy_bytes(plan))
 
 
 def collectives(plan: Plan) -> int:
@@ -43,19 +43,26 @@ def collectives(plan: Plan) -> int:
 
 
 def _traffic_bytes(plan: Plan) -> tuple[float, float]:
-    """Sent during the micro-batches, and after them."""
+    """Sent among all of ZeRO's ranks during the micro-batches, and after them."""
     ring = plan.shape.parameters * (plan.world_size - 1) / plan.world_size
     weights, gradients = plan.weight_bytes * ring, 4 * ring
     if plan.zero == 3:  # a gather for each pass, and a reduce-scatter
-        return plan.grad_accum * (2 * weights + gradients), 0
+        return (1 if plan.node_copy else 2 * plan.grad_accum) * weights + plan.grad_accum * gradients, 0
     if plan.zero == 2:  # DeepSpeed all-reduces each bucket, at twice the cost of a reduce-scatter
         return plan.grad_accum * 2 * gradients, weights
     return 0, 2 * gradients + weights
 
 
+def _node_copy_bytes(plan: Plan) -> float:
+    """Every gather but a step's first stays within the node."""
+    ring = plan.shape.parameters * (1 - 1 / plan.gpus_per_node)
+    return (2 * plan.grad_accum - 1) * plan.weight_bytes * ring if plan.node_copy else 0
+
+
 def step_seconds(plan: Plan) -> float:
     computing = plan.grad_accum * _micro_batch_seconds(plan)
     during, after = (count / (_bus_gb_per_s(plan) * 1e9) for count in _traffic_bytes(plan))
+    during += _node_copy_bytes(plan) / (plan.config.hardware.link_gb_per_s * 1e9)
     return computing + during - _HIDDEN_SHARE * min(computing, during) + after + _update_seconds(plan)
 
 

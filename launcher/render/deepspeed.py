@@ -63,4 +63,6 @@ def _zero(plan: Plan) -> dict[str, Any]:
             # Its F.linear lets go of a gathered weight after the forward pass, but cannot be compiled.
             "memory_efficient_linear": not plan.compiled_blocks,
         }
+    if plan.node_copy:
+        zero["zero_hpz_partition_size"] = plan.gpus_per_node
     return zero

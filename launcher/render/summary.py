@@ -33,6 +33,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "zero": plan.zero,
         "offload": plan.offload,
         "recompute": plan.recompute,
+        "node_copy": plan.node_copy,
         "seq_len": plan.config.data.seq_len,
         "global_batch": plan.config.train.global_batch,
         "micro_batch": plan.micro_batch,
@@ -66,7 +67,7 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
         ("model", f"{shape.architecture}, {size}, {origin}"),
         ("hardware", f"{config.cluster.nodes} x {config.cluster.gpus_per_node} {config.hardware.name}"),
         ("precision", f"{plan.precision}, FP32 layers: {', '.join(plan.fp32_layers) or 'none'}"),
-        ("parallel", f"ZeRO-{plan.zero}, offload {plan.offload}, recomputation {'on' if plan.recompute else 'off'}"),
+        ("parallel", _layout(plan)),
         ("path", _path(plan)),
         ("batch", f"{config.train.global_batch} sequences of {config.data.seq_len} tokens = {batch}"),
         ("budget", f"{plan.steps:,} steps, {plan.steps * plan.tokens_per_step:,} tokens"),
@@ -75,6 +76,11 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
         *([("traffic", traffic)] if plan.world_size > 1 else []),
         *_speed_rows(plan),
     ]
+
+
+def _layout(plan: Plan) -> str:
+    zero = f"ZeRO-{plan.zero}" + (" with a copy of the weights on each node" if plan.node_copy else "")
+    return f"{zero}, offload {plan.offload}, recomputation {'on' if plan.recompute else 'off'}"
 
 
 def _path(plan: Plan) -> str:

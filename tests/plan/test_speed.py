@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.plan.layout import with_settings
+from launcher.plan.layout import OFF, with_settings
 from launcher.plan.planner import make_plan
 from launcher.plan.speed import estimate, step_seconds, traffic_bytes
 from tests.plan.planning import benchmark, described, plan_for, vary
@@ -47,7 +47,7 @@ def test_rates_on_one_gpu(settings, tokens_per_s, tolerance):
 
 def narayanan(gpus):
     config, shape = described("recipe=gpt3-175b", "hardware=narayanan-2021", config_dirs=(Path(__file__).parent,))
-    layout = {"parallel.zero": 3, "parallel.offload": "none", "parallel.recompute": True}
+    layout = {"parallel.zero": 3, "parallel.offload": "none", "parallel.recompute": True} | OFF
     batch = {"cluster.nodes": gpus // 8, "train.micro_batch": 1536 // gpus}
     return make_plan(with_settings(config, layout | batch), shape)
 
