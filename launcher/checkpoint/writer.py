@@ -39,13 +39,16 @@ class CheckpointWriter:
     ) -> None:
         self._root, self._rank, self._world_size = root, rank, world_size
         self._keep, self._patience_s, self._on_commit = keep, patience_s, on_commit
-        self._keep_healthy = keep_healthy
+        self._keep_healthy, self._prunes = keep_healthy, True
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
-    def save(self, step: int, slices: Sequence[Slice], training: dict[str, Any], milestone: bool = False) -> None:
+    def save(
+        self, step: int, slices: Sequence[Slice], training: dict[str, Any], milestone: bool = False, prunes: bool = True
+    ) -> None:
         """Returns once this rank's state is copied. Every rank passes a slice, maybe empty, of every parameter."""
         self.wait()
+        self._prunes = prunes
         held = [piece for piece in slices if piece.stop > piece.start]
         tensors = {f"{k}/{p.name}": t.detach().to("cpu", copy=True) for p in held for k, t in p.tensors.items()}
         manifest = Manifest(
@@ -109,7 +112,8 @@ class CheckpointWriter:
         draft.rename(final)
         _sync(self._root)
         self._on_commit(manifest)
-        prune(self._root, self._keep, self._keep_healthy)
+        if self._prunes:
+            prune(self._root, self._keep, self._keep_healthy)
 
     def _wait_for(self, condition: Callable[[], bool]) -> bool:
         start = time.monotonic()

@@ -18,7 +18,7 @@ from launcher.train.loop import take_step
 
 SAMPLED_ELEMENTS = 16384
 """Of each parameter's gradient. Whole ones would not fit beside a large model."""
-MOST_GRADIENT_ERROR = {"fp16": 0.2, "bf16": 0.5, "fp8": 0.5, "tf32": 0.2, "fp32": 0.2}
+MOST_GRADIENT_ERROR = {"fp16": 0.1, "bf16": 0.5, "fp8": 0.5, "tf32": 0.1, "fp32": 0.1}
 _NUDGE = 2**-11  # one rounding in fp16 or TF32
 _NUDGES = 2
 _NUDGE_MARGIN = 3

@@ -50,7 +50,7 @@ def figures_of(trial: Trial, distance: Distance | None, exact: Trial) -> Figures
     )
 
 
-def trial_notes(trial: Trial, distance: Distance | None) -> list[str]:
+def trial_notes(trial: Trial) -> list[str]:
     """What is no fault, but bears on the figures."""
     incidents, notes = trial.incidents, []
     if incidents.overflows and trial.losses:
@@ -60,11 +60,17 @@ def trial_notes(trial: Trial, distance: Distance | None) -> list[str]:
             f"Loss scale: it falls to {incidents.settled_scale:,} in {incidents.settling_skips} skipped step(s). "
             f"That is normal; precision.loss_scale.initial={incidents.settled_scale} saves them."
         )
+    return notes
+
+
+def sensitivity_note(trial: Trial, distance: Distance | None) -> list[str]:
     errors, faulty = (distance.gradient_errors, distance.past_limit) if distance else ({}, {})
     excused = [key for key in errors if errors[key] > MOST_GRADIENT_ERROR[trial.plan.precision] and key not in faulty]
-    if excused:
-        notes.append(
-            f"Sensitivity: {len(excused)} gradient(s), such as that of {max(excused, key=errors.__getitem__)}, are far "
-            "from FP32's, but move about as far in FP32 when the weights are nudged by one rounding."
-        )
-    return notes
+    if not excused:
+        return []
+    worst = max(excused, key=errors.__getitem__)
+    return [
+        f"Sensitivity: in {trial.plan.precision}, {len(excused)} of {len(errors)} gradients are far from FP32's "
+        f"({worst} by {errors[worst]:.0%}). They move about as far in FP32 when the weights are nudged by one "
+        "rounding, so only precision=fp32 would follow FP32 there."
+    ]

@@ -16,7 +16,7 @@ from launcher.doctor.probe import Distance, measure_distance
 from launcher.doctor.search import search_cure
 from launcher.doctor.stepping import Stepper, Stopped
 from launcher.doctor.trial import Trial, run_trial
-from launcher.doctor.verdict import Verdict, figures_of, trial_notes
+from launcher.doctor.verdict import Verdict, figures_of, sensitivity_note, trial_notes
 from launcher.errors import Refusal
 from launcher.model.source import read_saved_config
 from launcher.plan.plan import Plan
@@ -81,7 +81,7 @@ class Doctor:
         asked = self._try(recipe, plan, self._steps, exact)
         trials["asked"] = figures_of(asked.trial, asked.distance, exact)
         findings = [*asked.findings, *findings, *data_wait(asked.trial)]
-        notes += trial_notes(asked.trial, asked.distance)
+        notes += trial_notes(asked.trial)
         cure = None
         if asked.findings:
             cure = self._find_cure(asked, exact)
@@ -94,6 +94,8 @@ class Doctor:
                 cure, findings = lean, [*findings, Finding("needless fp32", None, problem)]
             else:
                 notes.append(f"{share:.0%} of the products are in FP32. With only the usual layers it is not healthy.")
+        advised = cure or asked
+        notes += sensitivity_note(advised.trial, advised.distance)
         if cure:
             trials["prescription"] = figures_of(cure.trial, cure.distance, exact)
         return Verdict(not findings, findings, overrides_for(recipe, cure.recipe) if cure else [], notes, trials)

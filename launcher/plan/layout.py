@@ -101,7 +101,7 @@ def best(plans: list[Plan]) -> Plan:
         return min(plans, key=_cpu_order)
     fitting = [plan for plan in plans if fill(plan) <= 1]
     if not fitting:
-        return min(plans, key=fill)
+        return min(plans, key=lambda plan: (fill(plan), gpu_memory(plan).total))
     slowest = min(map(step_seconds, fitting)) * (1 + _TOO_CLOSE_SHARE)
     close = [plan for plan in fitting if step_seconds(plan) <= slowest]
     return min(close, key=lambda plan: (*_complexity(plan), step_seconds(plan)))

@@ -70,7 +70,7 @@ def _train(job: Job, signalled: threading.Event, tracking: Tracking, saving: Sav
     except GuardStop as stop:
         announce(stop.action)
         if stop.action.layers:  # its remedy goes on from these very weights
-            saving.save()
+            saving.save(prunes=False)
         saving.wait()
         raise
     job.log_event("finish" if job.finished else "stop")

@@ -33,6 +33,7 @@ def test_a_planted_fault_is_named_and_its_prescription_trains(tmp_path, fault, k
     assert kinds(verdict) <= ({kind, "gradient underflow"} if fault == "residual" else {kind})
     cure = verdict["trials"]["prescription"]
     assert cure["precision"] == "fp16" and cure["fp32_share"] < 0.25
+    assert any(note.startswith("Sensitivity") for note in verdict["notes"]) == (fault == "scores")
     assert ("residual" in " ".join(verdict["overrides"])) == (fault == "residual")
 
     rows = train(planted.run(tmp_path / "run", *job, *verdict["overrides"], "guard.on_overflow=stop"))

@@ -152,6 +152,18 @@ def test_weights_that_blow_up_are_not_blamed_on_precision_or_saved_as_non_finite
         assert all(weight.isfinite().all() for weight in saved_weights(folder, checkpoint.step).values())
 
 
+def with_a_ruinous_update(folder, stop_after):
+    with patch("launcher.train.loop.learning_rate", lambda _, share: 1e30 if round(share * 40) == 7 else 1e-3):
+        work(folder, stop_after)
+
+
+def test_finite_but_ruined_weights_push_out_no_good_checkpoint(tmp_path):
+    folder = new_run(tmp_path, "precision=bf16", "train.steps=40", "checkpoint.every=3", "checkpoint.keep=1")
+    on_run_ranks(folder, with_a_ruinous_update, 13)
+    assert all(row["skipped"] for row in read_metrics(folder.metrics_path)[7:])
+    assert [checkpoint.step for checkpoint in list_checkpoints(folder.checkpoints_path)] == [6, 13]
+
+
 @settings(max_examples=20, derandomize=True, deadline=None)
 @given(st.integers(0, 2**31), st.floats(0.001, 0.3), st.floats(0, 0.05))
 def test_noise_on_a_falling_loss_is_no_spike(seed, noise, slope):

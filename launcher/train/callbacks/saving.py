@@ -8,6 +8,7 @@ from launcher.checkpoint.manifest import Manifest
 from launcher.checkpoint.writer import CheckpointWriter
 from launcher.track.metrics import StepMetrics
 from launcher.train.job import Job
+from launcher.train.loss_scale import can_fall
 
 _LAST_CHANCE_S = 2
 
@@ -16,6 +17,7 @@ class Saving:
     def __init__(self, job: Job) -> None:
         self._job, self._config = job, job.plan.config.checkpoint
         self._saved_at, self._saved_step = time.monotonic(), job.progress.step
+        self._due = False
         self._patience_s = job.plan.config.cluster.timeout_s + job.disk_time_s
         self._writer = CheckpointWriter(
             job.folder.checkpoints_path,
@@ -34,13 +36,16 @@ class Saving:
             return row
         self._writer.raise_if_failed()
         last = job.finished or job.stopping
-        if last or _is_multiple(row.step, config.every) or self._is_milestone() or self._is_time():
-            self.save()
+        # Weights on which steps are skipped may be ruined, and must not push good checkpoints out.
+        suspect = row.skipped and not can_fall(job.plan.loss_scale, row.loss_scale)
+        self._due = self._due or _is_multiple(row.step, config.every) or self._is_time()
+        if last or self._is_milestone() or (self._due and not suspect):
+            self.save(prunes=not suspect)
         if last:
             self.wait()
         return row
 
-    def save(self) -> None:
+    def save(self, prunes: bool = True) -> None:
         """Starts to save the run as it stands, unless that is done already."""
         job, step = self._job, self._job.progress.step
         if not self._config.enabled or step == self._saved_step:
@@ -48,8 +53,9 @@ class Saving:
         self.wait()
         buffers = job.engine.buffer_slices() if job.ranks.rank == 0 else []
         with job.watchdog.allow(job.disk_time_s):
-            self._writer.save(step, [*job.engine.slices(), *buffers], asdict(job.progress), self._is_milestone())
-        self._saved_at, self._saved_step = time.monotonic(), step
+            slices = [*job.engine.slices(), *buffers]
+            self._writer.save(step, slices, asdict(job.progress), self._is_milestone(), prunes)
+        self._saved_at, self._saved_step, self._due = time.monotonic(), step, False
 
     def wait(self) -> None:
         with self._job.watchdog.allow(self._patience_s):  # the writer has limits of its own, which name the cause
