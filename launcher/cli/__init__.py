@@ -10,6 +10,7 @@ from launcher.cli import (
     doctor,
     export,
     formats,
+    importing,
     plan,
     recipes,
     report,
@@ -34,6 +35,7 @@ for command in (train.train, plan.plan, resume.resume, status.status, stop.stop,
     app.command()(command)
 app.command()(doctor.doctor)
 app.command()(tokenize.tokenize)
+app.command("import")(importing.import_config)
 app.command()(report.report)
 app.command()(dashboard.dashboard)
 app.command(context_settings=formats.NEGATIVE_VALUES)(formats.formats)

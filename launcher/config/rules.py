@@ -5,6 +5,7 @@ from pathlib import Path
 
 from launcher.config.cluster import check_cluster, idle_cluster_settings
 from launcher.config.hardware import HardwareConfig
+from launcher.config.raw_keys import idle_raw_keys
 from launcher.config.schema import Config, LossScaleConfig
 from launcher.errors import Refusal
 
@@ -62,6 +63,7 @@ def _idle_settings(config: Config) -> Iterator[tuple[str, str, str]]:
     """Each key that this config gives no effect, the key that decides so, and the words for it."""
     schedule, scale = config.optimizer.schedule, config.precision.loss_scale
     yield from idle_cluster_settings(config.cluster)
+    yield from idle_raw_keys(config)
     if config.init.checkpoint is None:
         yield "init.load", "init.checkpoint", "without a checkpoint to load"
     if schedule != "wsd":

@@ -324,3 +324,5 @@ class Config:
     init: InitConfig = InitConfig()
     run: RunConfig = RunConfig()
     wandb: WandbConfig = WandbConfig()
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+    """Raw DeepSpeed keys, laid over the generated ones. [scripts.md](scripts.md#raw-deepspeed-keys) lists them."""

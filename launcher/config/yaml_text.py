@@ -40,17 +40,23 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_float)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """The file's keys and values; none if it is empty."""
+def read_small_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise Refusal(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config file. Shorten it.")
-        _check_extent(content, path)
-        values = _load(content)
     except OSError as error:
         raise Refusal(f"{path} cannot be read ({error.strerror}). Check its name and permissions.") from None
+    if len(content) > MAX_BYTES:
+        raise Refusal(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a config file. Shorten it.")
+    return content
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The file's keys and values; none if it is empty."""
+    content = read_small_file(path)
+    try:
+        _check_extent(content, path)
+        values = _load(content)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise Refusal(f"{path}{line}: {error.problem}. Mend the YAML; quote text that holds `*` or `: `.") from None

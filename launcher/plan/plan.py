@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from launcher.config.raw_keys import raw_keys
 from launcher.config.schema import Config, Format, LossScaleConfig, Offload
 from launcher.plan.shape import ModelShape
 
@@ -60,7 +61,8 @@ class Plan:
     @property
     def overlaps_reduction(self) -> bool:
         """Whether gradients are reduced while the backward pass goes on. ZeRO-1 reduces only once a step."""
-        return self.config.hardware.device == "cuda" and self.world_size > 1 and self.zero > 1
+        gains = self.config.hardware.device == "cuda" and self.world_size > 1 and self.zero > 1
+        return bool(raw_keys(self.config).get("zero_optimization.overlap_comm", gains))
 
     @property
     def tokens_per_step(self) -> int:
@@ -76,6 +78,7 @@ class Plan:
     def bucket_elements(self) -> int:
         """Elements in one collective: about a block, within what fills a link and what is worth its memory."""
         elements = min(max(self.shape.block_parameters, min(self.shape.parameters, 50_000_000)), 500_000_000)
+        elements = raw_keys(self.config).get("zero_optimization.reduce_bucket_size", elements)
         return elements + elements % 2  # DeepSpeed takes no odd size
 
     @property

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from launcher.config.raw_keys import uncounted_raw_keys
 from launcher.config.schema import Config
 from launcher.errors import Refusal
 from launcher.plan.advice import misfit, scaling_warnings
@@ -27,6 +28,8 @@ def make_plan(config: Config, shape: ModelShape) -> Plan:
 
     warnings += precision_warnings(config, shape, plan.precision) + scaling_warnings(plan)
     warnings += _estimate_warnings(config, shape)
+    if uncounted := uncounted_raw_keys(config):
+        warnings.append(f"The memory figures are for the generated values, not for {', '.join(uncounted)}.")
     return replace(plan, config=_resolved(plan), reasons=tuple(reasons), warnings=tuple(warnings), misfit=misfit(plan))
 
 

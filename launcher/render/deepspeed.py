@@ -3,10 +3,19 @@
 import re
 from typing import Any
 
+from launcher.config.raw_keys import raw_keys
+from launcher.config.tree import put
 from launcher.plan.plan import Plan
 
 
 def deepspeed_config(plan: Plan) -> dict[str, Any]:
+    settings = _generated(plan)
+    for key, value in raw_keys(plan.config).items():
+        put(settings, key, value)
+    return settings
+
+
+def _generated(plan: Plan) -> dict[str, Any]:
     # No train_batch_size: it follows from the rest, and would tie the file to one rank count.
     return {
         "train_micro_batch_size_per_gpu": plan.micro_batch,
@@ -50,11 +59,11 @@ def _zero(plan: Plan) -> dict[str, Any]:
         "overlap_comm": plan.overlaps_reduction,
         "reduce_bucket_size": plan.bucket_elements,
         "allgather_bucket_size": plan.bucket_elements,
-        "offload_optimizer": host if plan.offload != "none" else nowhere,
+        "offload_optimizer": dict(host if plan.offload != "none" else nowhere),
     }
     if plan.zero == 3:
         zero |= {
-            "offload_param": host if plan.offload == "all" else nowhere,
+            "offload_param": dict(host if plan.offload == "all" else nowhere),
             "sub_group_size": plan.bucket_elements,  # the update copies this many gradients at a time
             "stage3_prefetch_bucket_size": plan.bucket_elements,
             "stage3_param_persistence_threshold": 10 * plan.shape.width,  # norms and biases stay gathered

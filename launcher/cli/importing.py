@@ -1,0 +1,22 @@
+"""`halfstep import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from launcher.cli.output import say
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A DeepSpeed JSON file, or an Accelerate YAML file.")]
+
+
+def import_config(file: File) -> None:
+    """Print a DeepSpeed or Accelerate config as a recipe, with what became of each key."""
+    from launcher.config.foreign.recipe import import_file, recipe_text
+
+    draft = import_file(file)
+    print(recipe_text(draft, file.name), flush=True)
+    for note in draft.unsafe:
+        say(f"warning: unsafe in {file.name}: {note}")
+    for note in draft.checks:
+        say(f"warning: {note}")

@@ -1,0 +1,1 @@
+"""`halfstep import`: a DeepSpeed or Accelerate config as a recipe."""

@@ -1,0 +1,181 @@
+"""What each key of a DeepSpeed config becomes."""
+
+from launcher.config.foreign.ledger import Ledger
+from launcher.config.foreign.optimizer import import_optimizer
+from launcher.config.raw_keys import PASSED, ZERO, read_raw, why_idle
+from launcher.errors import Refusal
+
+MARKS = ("zero_optimization", "fp16", "bf16", "bfloat16", "train_batch_size", "train_micro_batch_size_per_gpu")
+"""A DeepSpeed config has at least one."""
+
+_USUAL_RANKS = 8
+_BATCH, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_FP32 = ("fp32", "float32", "torch.float32", "float")
+_NO_MASTERS = (
+    "fp16.fp16_master_weights_and_grads",
+    "bf16.bf16_master_weights_and_grads",
+    "bf16.bf16_optimizer_states",
+)
+_GATHERS = ("stage3_gather_16bit", "gather_16bit", "stage3_gather_fp16")
+_SAME_UPDATE = ("contiguous_gradients", "reduce_scatter", "allgather_partitions", "round_robin_gradients")
+_DROPPED = {
+    "The recipe decides how gradients travel, and the update is the same": (
+        *(ZERO + name for name in _SAME_UPDATE),
+        "prescale_gradients",
+        "gradient_predivide_factor",
+        "bf16.immediate_grad_update",
+    ),
+    "`export` writes whole weights, and under `launch` a script's are gathered when it saves": tuple(
+        f"{ZERO}{name}_weights_on_model_save" for name in _GATHERS
+    ),
+    "halfstep does its own logging": (
+        *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+        *("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "comms_logger"),
+    ),
+    "halfstep sets it as the optimizer needs": ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
+    "Inputs are cast where they need it": ("fp16.auto_cast",),
+    "The block turns nothing on by itself. parallel.recompute does": ("activation_checkpointing",),
+}
+
+
+def import_deepspeed(file: Ledger, ranks: int | None = None, precision: str | None = None) -> None:
+    """`ranks` and `precision` are what an Accelerate file that names this one says."""
+    _precision(file, precision)
+    _zero(file)
+    _passed_through(file)
+    _batch(file, ranks)
+    file.carry("gradient_clipping", "optimizer.clip")
+    import_optimizer(file)
+    file.drop_autos()
+    for reason, keys in _DROPPED.items():
+        file.drop(reason, *keys)
+    if file.open:
+        file.draft.checks.append(f"halfstep has nothing for {', '.join(file.open)}.")
+        file.drop("halfstep has no such feature, or DeepSpeed no such key")
+
+
+def flag_16_bit_sums(file: Ledger, what: str = "accumulated and reduced") -> None:
+    file.draft.unsafe.append(f"Gradients were {what} in 16 bits, which loses small ones. The recipe uses FP32.")
+
+
+def _precision(file: Ledger, outer: str | None) -> None:
+    switches = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}
+    states = {key: file.flag(key) for key in switches}
+    on = {switches[key] for key, state in states.items() if state}
+    if len(on) > 1:
+        raise Refusal(f"{file.path}: fp16.enabled and bf16.enabled are both true. Turn one off.")
+    keys = [key for key, state in states.items() if state is not None]
+    if file.flag("torch_autocast.enabled") and not on:
+        on = {"bf16" if "bf" in str(file.get("torch_autocast.dtype")) else "fp16"}
+        keys += ["torch_autocast.enabled", "torch_autocast.dtype"]
+    left_open = None in states.values()
+    chosen = on.pop() if on else outer or (None if left_open else "fp32")
+    file.set("precision.format", chosen, *keys)
+    if chosen is None:
+        file.draft.checks.append("The file left the precision to the script, so the plan chooses. Add precision=.")
+    if chosen == "fp16":
+        _loss_scale(file)
+
+    sums = {"accumulated": "data_types.grad_accum_dtype", "reduced": "communication_data_type"}
+    narrow = [what for what, key in sums.items() if file.get(key, "fp32" if chosen == "fp32" else "") not in _FP32]
+    if narrow:
+        flag_16_bit_sums(file, " and ".join(narrow))
+    if lost := [key for key in _NO_MASTERS if file.flag(key)]:
+        file.draft.unsafe.append(
+            f"{', '.join(lost)}: with no FP32 master weights and optimizer state, small updates round away. "
+            "The recipe keeps them in FP32, which takes more memory."
+        )
+    file.drop("Masters, optimizer state, accumulation and reduction are always FP32", *sums.values(), *_NO_MASTERS)
+    file.drop("The recipe has 16-bit weights and FP32 layers in its place", "torch_autocast")
+    file.drop_autos()
+    if chosen != "fp16":
+        file.drop("Only precision=fp16 has a loss scale", "fp16")
+    file.drop("It is off", *switches)
+
+
+def _loss_scale(file: Ledger) -> None:
+    tuning = {"fp16.loss_scale_window": "window", "fp16.hysteresis": "hysteresis", "fp16.min_loss_scale": "min"}
+    if fixed := file.count("fp16.loss_scale", least=0):
+        file.set("precision.loss_scale.dynamic", False, "fp16.loss_scale")
+        file.set("precision.loss_scale.initial", fixed, "fp16.loss_scale")
+        file.draft.unsafe.append("fp16.loss_scale is fixed, so it cannot fall when gradients overflow. It is kept.")
+        file.drop("The loss scale is fixed", "fp16.initial_scale_power", *tuning)
+        return
+    if fixed == 0:
+        file.set("precision.loss_scale.dynamic", True, "fp16.loss_scale")
+    if (power := file.count("fp16.initial_scale_power", least=0)) is not None:
+        if power > 127:
+            raise file.refusal(
+                "fp16.initial_scale_power", "the scale would be infinite. It is an exponent, such as 16."
+            )
+        file.set("precision.loss_scale.initial", 2**power, "fp16.initial_scale_power")
+    if file.get("fp16.min_loss_scale") == 0:
+        file.set("precision.loss_scale.min", 1, "fp16.min_loss_scale")
+        del tuning["fp16.min_loss_scale"]
+    for key, name in tuning.items():
+        file.carry(key, f"precision.loss_scale.{name}")
+
+
+def _zero(file: Ledger) -> None:
+    key = "zero_optimization" if isinstance(file.get("zero_optimization"), bool) else f"{ZERO}stage"  # the oldest form
+    stage = file.flag(key) if key == "zero_optimization" else file.count(key, 0, least=0)
+    devices = {}
+    for part, older in (("optimizer", "cpu_offload"), ("param", "cpu_offload_param")):
+        new, old = f"{ZERO}offload_{part}.device", ZERO + older
+        devices[part] = old if file.flag(old) else new
+    set_layout(file, None if stage is None else int(stage), key, devices["optimizer"], devices["param"])
+    file.drop("It is off", f"{ZERO}cpu_offload", f"{ZERO}cpu_offload_param")
+
+
+def set_layout(file: Ledger, stage: int | None, stage_key: str, optimizer_key: str, weights_key: str) -> None:
+    """The last two keys each name a device, or are true for the CPU."""
+    if stage == 0:
+        file.draft.checks.append("There was no ZeRO. Stage 1 computes the same update in less memory.")
+    file.set("parallel.zero", 1 if stage == 0 else stage, stage_key)
+    devices = {key: file.get(key, "none") for key in (optimizer_key, weights_key)}
+    for key, device in devices.items():
+        if device not in (None, True, "none", "cpu", "nvme"):
+            raise file.refusal(key, "the value must be none, cpu or nvme.")
+        if device == "nvme":
+            file.draft.checks.append(f"{key} was nvme. The recipe offloads to host memory.")
+    if None in devices.values():
+        return
+    optimizer, weights = (device != "none" for device in devices.values())
+    weights = weights and stage in (3, None)  # the other stages ignore it
+    if weights and not optimizer:
+        file.draft.checks.append("Only the weights were offloaded. The recipe offloads the optimizer too.")
+    file.set("parallel.offload", "all" if weights else "optimizer" if optimizer else "none", *devices)
+
+
+def _passed_through(file: Ledger) -> None:
+    settings = file.draft.settings
+    for key in list(file.open):
+        name = next((name for name in (key, key.replace(ZERO, f"{ZERO}stage3_")) if name in PASSED), None)
+        if name is None or file.get(key) is None or (name == "wall_clock_breakdown" and not file.flag(key)):
+            continue
+        if why := why_idle(name, settings.get("parallel.zero"), settings.get("parallel.offload", "auto")):
+            file.drop(f"It does nothing {why[1]}", key)
+            continue
+        value = file.flag(key) if PASSED[name] is bool else file.count(key, least=0)
+        try:
+            file.set(f"deepspeed.{name}", read_raw(name, value), key)
+        except Refusal as error:
+            raise Refusal(f"{file.path}: {str(error).removeprefix('deepspeed.')}") from None
+
+
+def _batch(file: Ledger, ranks: int | None) -> None:
+    whole, micro, steps = file.count(_BATCH), file.count(_MICRO), file.count(_ACCUMULATION, 1)
+    file.set("train.micro_batch", micro, _MICRO)
+    if whole and micro and whole % micro:
+        raise file.refusal(_BATCH, f"it is no multiple of {_MICRO}={micro}. Change one of them.")
+    if whole:
+        file.set("train.global_batch", whole, _BATCH)
+    elif micro:
+        file.set("train.global_batch", micro * (steps or 1) * (ranks or _USUAL_RANKS), _MICRO, _ACCUMULATION)
+        if ranks is None or steps is None:
+            file.draft.checks.append(
+                f"The file does not fix the global batch. train.global_batch is for {ranks or _USUAL_RANKS} ranks, "
+                f"each with {steps or 1} x {micro} sequences."
+            )
+    if steps:
+        file.drop("Accumulation follows from train.global_batch, train.micro_batch and the ranks", _ACCUMULATION)
