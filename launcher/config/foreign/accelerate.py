@@ -47,9 +47,7 @@ def import_accelerate(file: Ledger) -> None:
         _inline(file, kind, precision)
     if ranks and "train.global_batch" not in file.draft.settings and TrainConfig.global_batch % ranks:
         file.set("train.global_batch", ranks, "num_processes")
-        file.draft.checks.append(
-            "The file has no batch size. train.global_batch is the least that the ranks can share."
-        )
+        file.draft.checks.append("The file has no batch size. train.global_batch is one sequence a rank.")
     file.drop("halfstep always uses DeepSpeed", "distributed_type")
     file.drop_autos()
     for reason, keys in _DROPPED.items():
@@ -63,9 +61,7 @@ def _cluster(file: Ledger) -> int | None:
     """Returns the number of ranks."""
     nodes, ranks = file.count("num_machines"), file.count("num_processes")
     if ranks and ranks % (nodes or 1):
-        raise file.refusal(
-            "num_processes", f"it counts all machines, so it must be a multiple of num_machines={nodes}."
-        )
+        raise file.refusal("num_processes", f"it counts all machines, so must be a multiple of num_machines={nodes}.")
     file.set("cluster.nodes", nodes, "num_machines")
     file.set("cluster.gpus_per_node", ranks and ranks // (nodes or 1), "num_processes")
     return ranks

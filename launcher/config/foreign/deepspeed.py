@@ -105,9 +105,7 @@ def _loss_scale(file: Ledger) -> None:
         file.set("precision.loss_scale.dynamic", True, "fp16.loss_scale")
     if (power := file.count("fp16.initial_scale_power", least=0)) is not None:
         if power > 127:
-            raise file.refusal(
-                "fp16.initial_scale_power", "the scale would be infinite. It is an exponent, such as 16."
-            )
+            raise file.refusal("fp16.initial_scale_power", "the scale would be infinite. Give an exponent, as 16.")
         file.set("precision.loss_scale.initial", 2**power, "fp16.initial_scale_power")
     if file.get("fp16.min_loss_scale") == 0:
         file.set("precision.loss_scale.min", 1, "fp16.min_loss_scale")

@@ -54,9 +54,7 @@ def _schedule(file: Ledger) -> None:
     if total and warmup is not None:
         file.set("optimizer.warmup_share", min(warmup / total, 1.0), warmup_key)
     elif warmup is not None:
-        file.draft.checks.append(
-            f"Warm-up was {warmup} steps. Set optimizer.warmup_share to their share of the budget."
-        )
+        file.draft.checks.append(f"Warm-up was {warmup} steps. Set optimizer.warmup_share to their share of all.")
         file.drop("Warm-up is a share of the budget, which the file does not give", warmup_key)
     if warmup and file.get(f"{_RATE}warmup_type", "log") == "log":
         file.draft.checks.append("Warm-up was logarithmic. That of `train` is linear.")

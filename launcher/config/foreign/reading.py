@@ -40,9 +40,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     except (ValueError, IndexError, OverflowError) as error:  # the last two: a cut-off comment, and such as 1e999
         raise Refusal(f"{path}: {error}. Mend the JSON.") from None
     if not isinstance(values, dict):
-        raise Refusal(
-            f"{path} holds no JSON object. Name a DeepSpeed JSON file, or an Accelerate file ending in .yaml."
-        )
+        raise Refusal(f"{path} holds no JSON object. Name a DeepSpeed JSON file, or an Accelerate .yaml file.")
     if _is_deeper(values, MAX_DEPTH):
         raise too_deep
     return values
