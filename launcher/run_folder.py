@@ -147,7 +147,7 @@ class RunFolder:
         return _read(self.plan_path, json.loads)
 
     def read_provenance(self) -> dict[str, Any]:
-        """`corpus`, `model`, `versions`, `wandb_run_id` and `created`."""
+        """`corpus` or `blend`, `validation_sets`, `model`, `versions`, `wandb_run_id` and `created`."""
         return _read(self.provenance_path, json.loads)
 
     def log_event(self, kind: str, **fields: Any) -> None:

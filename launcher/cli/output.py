@@ -47,13 +47,15 @@ def plan_text(plan: "Plan") -> str:
 
 
 def data_text(job: "Job") -> str:
+    from launcher.data.corpora import named_paths
     from launcher.data.summary import describe_data
 
     plan, config = job.plan, job.config
-    if job.corpus is None:
-        return f"Data: {_size(job.deferred_bytes)} of text from {config.data.path}, which a CPU job tokenises first"
+    if job.corpora is None:
+        paths = ", ".join(named_paths(config.data))
+        return f"Data: {_size(job.deferred_bytes)} of text from {paths}, which a CPU job tokenises first"
     budget_tokens = plan.steps * plan.tokens_per_step
-    return "\n".join(describe_data(job.corpus, config.data, config.train.seed, plan.shape.vocab_size, budget_tokens))
+    return "\n".join(describe_data(job.corpora, config.data, config.train.seed, plan.shape.vocab_size, budget_tokens))
 
 
 def status_text(status: "Status") -> str:

@@ -15,11 +15,21 @@ Files = Annotated[
 Out = Annotated[str, typer.Option("--out", metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")]
 Name = Annotated[str, typer.Option("--tokenizer", metavar="NAME", help="bytes, a folder, or a hub name.")]
 TextField = Annotated[str, typer.Option("--text-field", metavar="FIELD", help="The field that holds a record's text.")]
+PromptField = Annotated[
+    str | None, typer.Option("--prompt-field", metavar="FIELD", help="The field of a prompt, which gets no loss.")
+]
 
-_FLAGS = {"data.path: ": "", "data.tokenizer": "--tokenizer", "data.text_field": "--text-field"}
+_FLAGS = {
+    "data.path: ": "",
+    "data.tokenizer": "--tokenizer",
+    "data.text_field": "--text-field",
+    "data.prompt_field": "--prompt-field",
+}
 
 
-def tokenize(files: Files, out: Out, tokenizer: Name = "bytes", text_field: TextField = "text") -> None:
+def tokenize(
+    files: Files, out: Out, tokenizer: Name = "bytes", text_field: TextField = "text", prompt_field: PromptField = None
+) -> None:
     """Turn text into a token file in Megatron's format. After an interruption, the same command goes on."""
     from launcher.data.records import Fields
     from launcher.data.tokenise import tokenise_to
@@ -30,7 +40,7 @@ def tokenize(files: Files, out: Out, tokenizer: Name = "bytes", text_field: Text
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with renaming(_FLAGS):
-            made = tokenise_to(prefix, files, Fields(text_field), tokenizer)
+            made = tokenise_to(prefix, files, Fields(text_field, prompt_field), tokenizer)
     except KeyboardInterrupt:
         raise RunFailure(f"Interrupted before {prefix}.bin was whole. The same command goes on from here.") from None
     finally:

@@ -85,6 +85,9 @@ def describe(hint: Any) -> str:
         if args[-1] is not ...:
             return f"a list of {len(args)}, each {describe(args[0])}"
         return "a list" if str in kinds(args[0]) else f"a list, each {describe(args[0])}"
+    if origin is dict and (entry := section_class(args[1])):
+        parts = [f"`{name}` as {describe(inner)}" for name, inner in get_type_hints(entry, include_extras=True).items()]
+        return f"a mapping from names to {' and '.join(parts)}"
     if origin is dict:
         return "a mapping" if args[1] is Any else f"a mapping from {describe(args[0])} to {describe(args[1])}"
     return _NOUNS.get(hint, "a section of `key: value` lines")

@@ -22,6 +22,7 @@ MAX_SWEEP_RUNS = 1000
 MAX_VALUE_CHARS = 8192
 
 _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)")
+_TEXT_ENTRY = re.compile(r"cluster\.env\..*|data\.validation_sets\..*|data\.blend\..*\.path")
 _ESCAPE = re.compile(r"\\([][(){}:=, ])")
 _QUOTED = re.compile(r"""'(\\.|[^'\\])*'|"(\\.|[^"\\])*\"""")
 
@@ -49,7 +50,7 @@ def parse_override(text: str) -> Override:
         return Override(key, deletes=True)
     if value.lower() == "null":
         return Override(key, None)
-    if str in allowed or key.startswith("cluster.env.") or (key in GROUPS and not value.startswith("{")):
+    if str in allowed or _TEXT_ENTRY.fullmatch(key) or (key in GROUPS and not value.startswith("{")):
         return Override(key, _unquote(key, value))
     if tuple in allowed and value.lower() != "auto":
         if value.count("[") != value.count("]"):

@@ -16,7 +16,11 @@ def with_absolute_paths(config: Config, base: Config) -> Config:
     if data.tokenizer not in ("auto", "bytes", base.data.tokenizer):
         data = replace(data, tokenizer=_absolute_if_local(data.tokenizer))
     data = replace(
-        data, path=data.path and _absolute_glob(data.path), cache_dir=data.cache_dir and _absolute(data.cache_dir)
+        data,
+        path=data.path and _absolute_glob(data.path),
+        blend={name: replace(part, path=_absolute_glob(part.path)) for name, part in data.blend.items()},
+        validation_sets={name: _absolute_glob(path) for name, path in data.validation_sets.items()},
+        cache_dir=data.cache_dir and _absolute(data.cache_dir),
     )
     init = replace(config.init, checkpoint=config.init.checkpoint and _absolute_checkpoint(config.init.checkpoint))
     run = replace(config.run, dir=config.run.dir and _absolute(config.run.dir))

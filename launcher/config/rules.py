@@ -25,6 +25,8 @@ def check_rules(config: Config, layers: Sequence[set[str]]) -> None:
         raise Refusal(
             "hardware: detection would replace the keys set here. Choose hardware=NAME, or set hardware.name."
         )
+    if config.data.path and config.data.blend:
+        raise Refusal("data.path and data.blend each name all the training data. Drop one: ~data.path or ~data.blend.")
     if config.guard.on_spike == "rollback" and not config.checkpoint.enabled:
         raise Refusal("guard.on_spike=rollback needs checkpoints to go back to. Set checkpoint.enabled=true.")
     if config.parallel.pipeline > 1:
@@ -70,7 +72,7 @@ def _idle_settings(config: Config) -> Iterator[tuple[str, str, str]]:
         yield "optimizer.decay_share", "optimizer.schedule", f"under the {schedule} schedule, only under wsd"
     if schedule == "constant":
         yield "optimizer.final_lr_share", "optimizer.schedule", "under the constant schedule"
-    if config.data.validation_share == 0:
+    if config.data.validation_share == 0 and not config.data.validation_sets:
         for name in ("validate_every", "validation_sequences"):
             yield f"train.{name}", "data.validation_share", "when nothing is held out"
     if scale is not None and not scale.dynamic:

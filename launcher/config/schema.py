@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval, MinLen
-from pydantic import StrictInt
+from pydantic import ConfigDict, StrictInt
 
 from launcher.config.hardware import Format, HardwareConfig
 
@@ -147,19 +147,35 @@ class ClusterConfig:
 
 
 @dataclass(frozen=True)
+class BlendPart:
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    path: Text
+    weight: Annotated[float, Gt(0)]
+
+
+@dataclass(frozen=True)
 class DataConfig:
     """The corpus and how it is cut."""
 
     path: Text | None = None
     """A text, JSON Lines or Parquet file, a folder, a glob, or a token file. Unset: text that ships with Python."""
+    blend: dict[str, BlendPart] = field(default_factory=dict)
+    """In place of `path`: several corpora, each with a weight above 0 that sets its share of the sequences."""
     tokenizer: Text = "auto"
     """`bytes`, or a tokenizer's hub name or folder. `auto` is the model's own if it has one, else `bytes`."""
     seq_len: Count = 128
     """Tokens in a sequence."""
     text_field: Text = "text"
     """The field of a JSON Lines or Parquet record that holds the document."""
+    prompt_field: Text | None = None
+    """The field that holds a prompt, which gets no loss. `text_field` then holds its completion."""
+    mask_documents: bool = False
+    """Keep attention within each document of a sequence, and count positions from its start."""
     validation_share: BelowOne = 0.01
     """The share of the corpus, taken from its end, that is held out for validation. 0 holds out nothing."""
+    validation_sets: dict[str, Text] = field(default_factory=dict)
+    """Names and paths of more corpora to validate on, each with a loss of its own."""
     cache_dir: Text | None = None
     """Where token files are kept. Unset: `halfstep` in the user's cache folder."""
     allow_change: bool = False
@@ -207,9 +223,9 @@ class TrainConfig:
     fast_path: bool | Auto = "auto"
     """Compiled blocks and the fused head and loss. `auto` is on for GPUs and off for CPUs."""
     validate_every: Count = 1000
-    """Steps between validations. The last step is always validated."""
+    """Steps between validations. Step 0 and the last step are always validated."""
     validation_sequences: Count = 256
-    """The most held-out sequences that one validation reads."""
+    """The most sequences that one validation reads from the held-out part, and from each named set."""
 
 
 @dataclass(frozen=True)

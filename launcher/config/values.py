@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 
 from launcher.config.keys import choices, describe, key_types, kinds
+from launcher.config.tree import leaves
 from launcher.errors import Refusal, nearest
 
 # YAML 1.1 takes 1e-5 and 3e11 for text.
@@ -25,6 +26,8 @@ def read_value(key: str, value: Any) -> Any:
     if reason := _RULED_OUT.get((key, str(value))):
         raise Refusal(f"{key}={value}: {reason}")
     items = value if isinstance(value, list | tuple) else [value]
+    if key.startswith("data.") and isinstance(value, dict):  # names and paths
+        items = [item for pair in leaves(value) for item in pair]
     if any(isinstance(item, str) and _CONTROL.search(item) for item in items):
         raise Refusal(f"{key}: {value!r} holds a line break or another control character. Remove it.")
     if bool not in kinds(hint) and any(isinstance(item, bool) for item in items):  # pydantic would take true for 1

@@ -10,7 +10,7 @@ from launcher.config.schema import DataConfig
 from launcher.data.cache import cached_tokens, uncached_files
 from launcher.data.records import Fields
 from launcher.data.sources import has_records, read_documents
-from launcher.data.split import split_tokens
+from launcher.data.split import RecordSplit, split_file
 from launcher.data.tokenfile import TokenFile, open_token_file, read_sidecar, token_file_prefix
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.errors import Refusal
@@ -35,6 +35,7 @@ class Corpus:
     tokenizer: str
     """A name for `load_tokenizer`."""
     tokenizer_fingerprint: str
+    prompts: bool = False
 
 
 def bytes_to_tokenise(data: DataConfig, vocab_size: int) -> int:
@@ -53,9 +54,14 @@ def prepare_corpus(data: DataConfig, vocab_size: int) -> Corpus:
     tokenizer = _fitting_tokenizer(data, vocab_size)
     named = token_file_prefix(data.path) if data.path else None
     file = open_token_file(named or cached_tokens(data, tokenizer))
-    _check_size(len(file.ids), data)
+    sidecar, prompts = read_sidecar(file), file.prompts is not None
+    if data.prompt_field and not prompts:
+        raise Refusal(
+            f"data.prompt_field: {file.prefix}.bin was made without prompts. "
+            "Remove it, or make the file again with `halfstep tokenize --prompt-field`."
+        )
+    _check_size(file, data)
 
-    sidecar = read_sidecar(file)
     if sidecar is None:
         largest_id, fingerprint = _survey(file)
     elif sidecar.tokenizer_fingerprint == tokenizer.fingerprint:
@@ -69,7 +75,8 @@ def prepare_corpus(data: DataConfig, vocab_size: int) -> Corpus:
     _check_largest_id(file, largest_id, tokenizer, vocab_size)
     if sidecar is None:  # with one, the tokenizer is known to fit the id type
         _warn_if_narrow(file, vocab_size)
-    return Corpus(file.prefix, len(file.ids), file.documents, fingerprint, tokenizer.name, tokenizer.fingerprint)
+    counts = len(file.ids), file.documents
+    return Corpus(file.prefix, *counts, fingerprint, tokenizer.name, tokenizer.fingerprint, prompts)
 
 
 def _fitting_tokenizer(data: DataConfig, vocab_size: int) -> Tokenizer:
@@ -82,16 +89,21 @@ def _fitting_tokenizer(data: DataConfig, vocab_size: int) -> Tokenizer:
     return tokenizer
 
 
-def _check_size(tokens: int, data: DataConfig) -> None:
-    split = split_tokens(tokens, data)
-    if split.train_sequences > 0:
+def _check_size(file: TokenFile, data: DataConfig) -> None:
+    split, tokens, name = split_file(file, data), len(file.ids), data.path or "the built-in text"
+    if isinstance(split, RecordSplit) and split.too_long:
+        problem = f"{split.too_long:,} of the {file.documents:,} records in {name} do not fit in one sequence"
+        remedy = f"data.seq_len={split.longest - 1} would hold them all."
+        if split.too_long == file.documents:
+            raise Refusal(f"data.seq_len={data.seq_len}: {problem}. {remedy}")
+        log.warning(f"{problem}, and are left out. {remedy}")
+    if split.validation_sequences if data.validation_share == 1 else split.train_sequences:
         return
-    name = data.path or "the built-in text"
     if tokens == 0:
         raise Refusal(f"data.path: {name} is empty. Name files that hold text.")
     remedy = "lower data.validation_share" if split.validation_tokens else f"set data.seq_len={tokens - 1} or less"
     raise Refusal(
-        f"data.path: {name} gives {split.train_tokens:,} training tokens, and one sequence of "
+        f"data.path: {name} gives {split.train_tokens:,} tokens to cut up, and one sequence of "
         f"data.seq_len={data.seq_len} needs {data.seq_len + 1:,}. Add more text, or {remedy}."
     )
 

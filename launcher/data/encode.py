@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from launcher.data.sources import Document
+from launcher.data.sources import Document, Prompted
 from launcher.data.tokenizer import Tokenizer
 
 PIECE_CHARS = 1 << 15
@@ -26,6 +26,8 @@ class _Piece(NamedTuple):
     skip: int
     """Leading tokens that are only context: the piece before has written them."""
     last: bool
+    prompt: str = ""
+    """What `text` starts with."""
 
 
 class Encoded(NamedTuple):
@@ -34,6 +36,8 @@ class Encoded(NamedTuple):
     ids: np.ndarray
     ends: np.ndarray
     """Where in `ids` a document ends."""
+    prompts: np.ndarray
+    """How many tokens of each of those documents are its prompt."""
     source: int
     """The one that the batch ends in."""
     pieces: int
@@ -66,9 +70,17 @@ def encode_sources(
 def _encode(batch: _Batch, tokenizer: Tokenizer) -> Encoded:
     encoded = tokenizer.encode([piece.text for piece in batch.pieces])
     parts = [ids[piece.skip :] for piece, ids in zip(batch.pieces, encoded, strict=True)]
-    ends = np.cumsum([len(ids) for ids in parts])[[piece.last for piece in batch.pieces]]
+    prompts = np.zeros(len(parts), np.int64)
+    prompted = {number: piece for number, piece in enumerate(batch.pieces) if piece.prompt}
+    for number, prompt in zip(prompted, tokenizer.encode([piece.prompt for piece in prompted.values()]), strict=True):
+        prompts[number], piece = len(prompt), prompted[number]
+        # A prompt keeps the tokens that it has alone, as it will when the model is asked.
+        if not np.array_equal(parts[number][: len(prompt)], prompt):
+            parts[number] = np.concatenate([prompt, *tokenizer.encode([piece.text.removeprefix(piece.prompt)])])
+    last = [piece.last for piece in batch.pieces]
+    ends = np.cumsum([len(ids) for ids in parts])[last]
     ids = np.insert(np.concatenate(parts), ends, tokenizer.end_id)
-    return Encoded(ids, ends + np.arange(1, len(ends) + 1), batch.source, batch.done)
+    return Encoded(ids, ends + np.arange(1, len(ends) + 1), prompts[last], batch.source, batch.done)
 
 
 def _batches(sources: Iterable[Iterable[Document]], tokenizer: Tokenizer, first: int, skip: int) -> Iterator[_Batch]:
@@ -88,6 +100,10 @@ def _batches(sources: Iterable[Iterable[Document]], tokenizer: Tokenizer, first:
 def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
     """Cut a long document up. A piece starts with the end of the one before, since many tokenizers treat the
     start of a text specially, adding a space there for one."""
+    if isinstance(document, Prompted):
+        if document.completion:
+            yield _Piece(document.prompt + document.completion, 0, last=True, prompt=document.prompt)
+        return
     text, skip = "", 0
     for block in document:
         text += block

@@ -6,6 +6,8 @@ of numpy's generators.
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
+from itertools import accumulate
 
 import numpy as np
 
@@ -32,6 +34,26 @@ def spread(indices: Sequence[int], count: int) -> np.ndarray:
     while math.gcd(stride, count) > 1:
         stride += 1
     return np.array([int(index) * stride % count for index in indices], np.int64)
+
+
+def blended(positions: Sequence[int], shares: Sequence[Fraction]) -> list[tuple[int, int]]:
+    """For each position of a run: the corpus that it draws from, and how many positions before it did.
+
+    The corpora are halved again and again. Of a group's first N positions, its first half gets N times its share,
+    rounded, so every stretch of the run has each corpus in its share, to within a position for each halving.
+    """
+    unit = math.lcm(*(share.denominator for share in shares))
+    edges = [0, *accumulate(int(share * unit) for share in shares)]
+    places = []
+    for position in map(int, positions):
+        low, high = 0, len(shares)
+        while high - low > 1:
+            middle = (low + high) // 2
+            part, whole = edges[middle] - edges[low], edges[high] - edges[low]
+            before, after = ((2 * count * part + whole) // (2 * whole) for count in (position, position + 1))
+            low, high, position = (low, middle, before) if after > before else (middle, high, position - before)
+        places.append((low, position))
+    return places
 
 
 def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray:

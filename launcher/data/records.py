@@ -16,10 +16,11 @@ class Fields(NamedTuple):
     """Which of a record's fields are read."""
 
     text: str = DataConfig.text_field
+    prompt: str | None = None
 
     @classmethod
     def of(cls, data: DataConfig) -> "Fields":
-        return cls(data.text_field)
+        return cls(data.text_field, data.prompt_field)
 
 
 def parse_line(line: str, fields: Fields, place: str) -> dict[str, Any]:
@@ -69,11 +70,13 @@ def field_text(record: dict[str, Any], name: str, fields: Fields, place: str) ->
 
 def _no_field(name: str, present: list[str], fields: Fields, place: str) -> Refusal:
     remedy = f"Set {_key(name, fields)}, or mend the record."
+    if {"prompt", "completion"} <= set(present):
+        remedy = "For loss on the completions alone, set data.prompt_field=prompt data.text_field=completion."
     return Refusal(f"{place}: the record has no field {name!r}; its fields are {present[:10]}. {remedy}")
 
 
 def _key(name: str, fields: Fields) -> str:
-    return "data.text_field"
+    return "data.text_field" if name == fields.text else "data.prompt_field"
 
 
 def _shape(fields: Fields) -> str:

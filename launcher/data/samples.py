@@ -8,18 +8,22 @@ import numpy as np
 from launcher.config.schema import DataConfig
 from launcher.data.corpus import Corpus
 from launcher.data.order import shuffled, spread
-from launcher.data.split import split_tokens
-from launcher.data.tokenfile import open_token_file
+from launcher.data.split import split_file
+from launcher.data.tokenfile import PROMPTS, open_token_file
 from launcher.errors import Refusal, RunFailure
+
+IGNORED = -100
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Two int64 arrays of shape [sequences, seq_len]."""
+    """int64 arrays of shape [sequences, seq_len]."""
 
     inputs: np.ndarray
     labels: np.ndarray
-    """Already shifted: the token that follows each input. -100 is not counted."""
+    """Already shifted: the token that follows each input. `IGNORED` is not counted."""
+    positions: np.ndarray | None = None
+    """With `data.mask_documents`: each input's place in its document, or in the part of it that is here."""
 
 
 class Samples:
@@ -28,42 +32,58 @@ class Samples:
     def __init__(self, corpus: Corpus, data: DataConfig, seed: int, vocab_size: int) -> None:
         self._name = f"{corpus.prefix}.bin"
         self._seq_len, self._seed, self._vocab_size = data.seq_len, seed, vocab_size
+        self._masks = data.mask_documents
         try:
-            self._ids = open_token_file(corpus.prefix).ids
+            self._file = file = open_token_file(corpus.prefix)
         except Refusal as error:
             raise RunFailure(f"{error} Every node must see it; cached ones are in data.cache_dir.") from error
-        if len(self._ids) != corpus.tokens:
+        if len(file.ids) != corpus.tokens:
             raise RunFailure(
-                f"{self._name} has {len(self._ids):,} tokens, but had {corpus.tokens:,} when the run was launched. "
+                f"{self._name} has {len(file.ids):,} tokens, but had {corpus.tokens:,} when the run was launched. "
                 "Restore it, or start a new run."
             )
-        split = split_tokens(corpus.tokens, data)
-        self._validation_start = split.train_tokens
-        self.train_sequences = split.train_sequences
+        if corpus.prompts and file.prompts is None:
+            raise RunFailure(f"{corpus.prefix}{PROMPTS} is gone since the run was launched. Restore it.")
+        self.split = split_file(file, data)
+        self.train_sequences = self.split.train_sequences
         """Sequences in one epoch."""
-        self.validation_sequences = split.validation_sequences
+        self.validation_sequences = self.split.validation_sequences
 
     def train(self, positions: Sequence[int]) -> Batch:
         """The sequences at these places in the run, counted from 0 over all ranks, steps and epochs."""
         assert all(position >= 0 for position in positions)
-        return self._read(shuffled(positions, self.train_sequences, self._seed) * self._seq_len)
+        return self._read(self.split.spans(shuffled(positions, self.train_sequences, self._seed), held_out=False))
 
     def validation(self, indices: Sequence[int]) -> Batch:
         """Held-out sequences. The first N are spread over the held-out part, and are the same for every seed."""
-        assert all(0 <= index < self.validation_sequences for index in indices)
-        return self._read(self._validation_start + spread(indices, self.validation_sequences) * self._seq_len)
+        assert all(index >= 0 for index in indices)
+        return self._read(self.split.spans(spread(indices, self.validation_sequences), held_out=True))
 
-    def _read(self, starts: np.ndarray) -> Batch:
-        windows = np.empty((len(starts), self._seq_len + 1), np.int64)
-        for window, start in zip(windows, starts, strict=True):
-            window[:] = self._ids[start : start + len(window)]
-        # On a GPU such an id is a device assert that names nothing.
-        outside = (windows < 0) | (windows >= self._vocab_size)
-        if outside.any():
-            row, column = np.argwhere(outside)[0]
+    def _read(self, spans: np.ndarray) -> Batch:
+        inputs = np.zeros((len(spans), self._seq_len), np.int64)
+        labels, prompts = np.full_like(inputs, IGNORED), self._file.prompts
+        begins = np.zeros((len(spans), self._seq_len + 1), np.int64)  # a column's number, where a document starts in it
+        for row, (start, stop) in enumerate(spans.tolist()):
+            ids = self._checked_ids(start, stop)
+            inputs[row, : len(ids) - 1], labels[row, : len(ids) - 1] = ids[:-1], ids[1:]
+            if self._masks or prompts is not None:
+                documents, starts = self._file.documents_from(start, stop)
+                for document, column in zip(documents, (starts - start).tolist(), strict=True):
+                    # Not even without a prompt does the document before predict this one's first token.
+                    given = 1 if prompts is None else max(1, prompts[document])
+                    labels[row, max(column - 1, 0) : column + given - 1] = IGNORED
+                    begins[row, column] = column
+        if not self._masks:
+            return Batch(inputs, labels)
+        return Batch(inputs, labels, np.arange(self._seq_len) - np.maximum.accumulate(begins[:, :-1], 1))
+
+    def _checked_ids(self, start: int, stop: int) -> np.ndarray:
+        """On a GPU an id outside the vocabulary is a device assert that names nothing."""
+        ids = self._file.ids[start:stop].astype(np.int64)
+        if len(outside := np.flatnonzero((ids < 0) | (ids >= self._vocab_size))):
             raise RunFailure(
-                f"{self._name}: token {starts[row] + column:,} has id {windows[row, column]}, outside the model's "
+                f"{self._name}: token {start + outside[0]:,} has id {ids[outside[0]]}, outside the model's "
                 f"vocabulary of {self._vocab_size:,}. Tokenise again with the model's tokenizer, or raise "
                 "model.config.vocab_size."
             )
-        return Batch(inputs=windows[:, :-1].copy(), labels=windows[:, 1:].copy())
+        return ids

@@ -3,14 +3,22 @@
 import glob
 import io
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TextIO
 
 from launcher.data.records import Fields, field_text, parquet_rows, parse_line
 from launcher.errors import Refusal, nearest
 
-Document = Iterable[str]
-"""A document's text in consecutive blocks, so that a huge one is never in memory whole."""
+
+@dataclass(frozen=True)
+class Prompted:
+    prompt: str
+    completion: str
+
+
+Document = Iterable[str] | Prompted
+"""A document's text in consecutive blocks, so that a huge one is never in memory whole, or a record with a prompt."""
 
 BLOCK_CHARS = 1 << 16
 _SNIFF_BYTES = 4096
@@ -19,7 +27,7 @@ _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _UNSUPPORTED = (
     ("an archive, or compressed with neither gzip nor zstd", "Unpack it", ".bz2 .xz .lz4 .zip .tar .tgz .7z .rar"),
     ("a table", "Convert it to JSON Lines or Parquet", ".arrow .feather .csv .tsv .xls .xlsx"),
-    ("part of a token file", "Train on the one token file alone", ".bin .idx"),
+    ("part of a token file", "Name each token file alone, in data.blend if there are several", ".bin .idx"),
     ("not plain text", "Convert it to text", ".pdf .doc .docx .rtf .epub .npy .npz .pt .pkl .safetensors .png .jpg"),
 )
 
@@ -57,7 +65,8 @@ def read_documents(file: Path, fields: Fields, on_bytes: Callable[[int], None]) 
         yield (text for _, text in _read(file, lambda stream: stream.read(BLOCK_CHARS), on_bytes))
         return
     for place, record in _records(file, fields, on_bytes):
-        yield [field_text(record, fields.text, fields, place)]
+        text = field_text(record, fields.text, fields, place)
+        yield Prompted(field_text(record, fields.prompt, fields, place), text) if fields.prompt else [text]
 
 
 def _records(file: Path, fields: Fields, on_bytes: Callable[[int], None]) -> Iterator[tuple[str, dict]]:

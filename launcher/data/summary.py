@@ -1,9 +1,10 @@
 """What start-up says about the data."""
 
 from launcher.config.schema import DataConfig
+from launcher.data.blend import Blend
+from launcher.data.corpora import Corpora
 from launcher.data.corpus import Corpus
-from launcher.data.samples import Samples
-from launcher.data.split import split_tokens
+from launcher.data.split import RecordSplit, Split
 from launcher.data.tokenizer import load_tokenizer
 
 _SAMPLE_TOKENS = 80
@@ -11,9 +12,25 @@ _SAMPLE_CHARS = 160
 _SAMPLE_IDS = 16
 
 
-def describe_data(corpus: Corpus, data: DataConfig, seed: int, vocab_size: int, budget_tokens: int) -> list[str]:
-    """Plain lines: the corpus size, the held-out part, the epochs in the budget, and the first sample."""
-    split = split_tokens(corpus.tokens, data)
+def describe_data(corpora: Corpora, data: DataConfig, seed: int, vocab_size: int, budget_tokens: int) -> list[str]:
+    """Plain lines: each corpus's size, held-out part and epochs in the budget, then the first sample."""
+    blend, lines = Blend(corpora, data, seed, vocab_size), []
+    for (name, corpus), (samples, share) in zip(corpora.training.items(), blend.parts, strict=True):
+        label, path = (f"Data {name}, {float(share):.1%}", data.blend[name].path) if name else ("Data", data.path)
+        lines.append(f"{label}: {_size(corpus)} from {path or 'the built-in text'}, tokenizer {corpus.tokenizer}")
+        indent = "  " if name else ""
+        lines += [indent + line for line in _use(samples.split, data, round(budget_tokens * share))]
+    for name, one in corpora.validation.items():
+        lines.append(f"Validation set {name}: {_size(one)} from {data.validation_sets[name]}")
+    first = blend.train([0]).inputs[0, :_SAMPLE_TOKENS].tolist()
+    return [*lines, f"Sample: {_show(first, corpus.tokenizer)}"]
+
+
+def _size(corpus: Corpus) -> str:
+    return f"{_count(corpus.tokens, 'token')} in {_count(corpus.documents, 'document')}"
+
+
+def _use(split: Split, data: DataConfig, budget_tokens: int) -> list[str]:
     if split.validation_sequences:
         held_out = f"the last {split.validation_tokens:,} tokens, {_count(split.validation_sequences, 'sequence')}"
     elif data.validation_share == 0:
@@ -22,15 +39,15 @@ def describe_data(corpus: Corpus, data: DataConfig, seed: int, vocab_size: int, 
         held_out = f"nothing, since data.validation_share={data.validation_share:g} is less than one sequence"
     epochs = budget_tokens / (split.train_sequences * data.seq_len)
     epochs_text = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
-    first = Samples(corpus, data, seed, vocab_size).train([0]).inputs[0, :_SAMPLE_TOKENS].tolist()
-    return [
-        f"Data: {_count(corpus.tokens, 'token')} in {_count(corpus.documents, 'document')} "
-        f"from {data.path or 'the built-in text'}, tokenizer {corpus.tokenizer}",
+    lines = [
         f"Held out: {held_out}",
         f"Budget: {budget_tokens:,} tokens, {epochs_text} epochs "
         f"of {_count(split.train_sequences, 'sequence')} of {data.seq_len:,} tokens",
-        f"Sample: {_show(first, corpus.tokenizer)}",
     ]
+    if isinstance(split, RecordSplit):
+        padding = 1 - split.train_tokens / (split.train_sequences * (data.seq_len + 1))
+        lines.append(f"Loss: on completions only; {padding:.0%} of the tokens are padding")
+    return lines
 
 
 def _show(ids: list[int], tokenizer_name: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from bisect import bisect_left
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -11,12 +12,13 @@ from launcher.errors import Refusal
 
 FORMAT_VERSION = 1
 SIDECAR = ".halfstep.json"  # not plain .json, which is often the text that the tokens came from
+PROMPTS = ".prompts"
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, id type, sequences, documents + 1
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LENGTH = struct.Struct("<i")
-_POSITION = struct.Struct("<q")
+_INT64 = np.dtype("<i8")
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,33 @@ class Sidecar:
     tokens: int
     documents: int
     fingerprint: str
-    """SHA-256 of the .bin."""
+    """SHA-256 of the .bin, followed by that of any .prompts."""
+    prompts: bool = False
 
 
 @dataclass(frozen=True)
 class TokenFile:
-    """An open token file. `ids` is memory-mapped."""
+    """An open token file. Its arrays are memory-mapped."""
 
     prefix: str
     ids: np.ndarray
-    documents: int
+    offsets: np.ndarray
+    """The byte at which each of the index's sequences starts. A document may be several, such as its sentences."""
+    firsts: np.ndarray
+    """Each document's first sequence."""
+    prompts: np.ndarray | None
+    """How many of each document's tokens are its prompt."""
+
+    @property
+    def documents(self) -> int:
+        return len(self.firsts)
+
+    def documents_from(self, start: int, stop: int) -> tuple[range, np.ndarray]:
+        """The documents that start in this stretch of tokens, and the token at which each does."""
+        # Not numpy's search: the index is unaligned, so it would be copied whole.
+        low, high = (bisect_left(self.offsets, token * self.ids.itemsize) for token in (start, stop))
+        first, last = (bisect_left(self.firsts, sequence) for sequence in (low, high))
+        return range(first, last), np.array(self.offsets[low:high])[self.firsts[first:last] - low] // self.ids.itemsize
 
 
 def token_file_prefix(path: str) -> str | None:
@@ -57,19 +76,19 @@ def open_token_file(prefix: str) -> TokenFile:
     """Map a token file, after checking that its two halves agree. Takes the same time at any size."""
     data = Path(prefix + ".bin")
     try:
-        dtype, size, documents = _read_index(Path(prefix + ".idx"))
+        dtype, size, offsets, firsts = _read_index(Path(prefix + ".idx"))
         if data.stat().st_size != size or size % dtype.itemsize:
             raise Refusal(
                 f"{data} has {data.stat().st_size:,} bytes, but its index describes {size:,}. "
                 "Copy both files again, or tokenise again."
             )
-        ids = np.memmap(data, dtype, mode="r") if size else np.empty(0, dtype)  # an empty file cannot be mapped
+        ids, prompts = _map(data, dtype, 0, size // dtype.itemsize), _read_prompts(Path(prefix + PROMPTS), len(firsts))
     except OSError as error:
         raise Refusal(
             f"Cannot read {error.filename or data} ({error.strerror}). A token file is a .bin and an .idx in "
             "Megatron's format, side by side: restore both, or point data.path at the text."
         ) from error
-    return TokenFile(prefix, ids, documents)
+    return TokenFile(prefix, ids, offsets, firsts, prompts)
 
 
 def read_sidecar(file: TokenFile) -> Sidecar | None:
@@ -81,31 +100,47 @@ def read_sidecar(file: TokenFile) -> Sidecar | None:
     try:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]
-        sidecar = Sidecar(*(stored[field.name] for field in fields(Sidecar))) if version == FORMAT_VERSION else None
+        known = {field.name: stored[field.name] for field in fields(Sidecar) if field.name in stored}
+        sidecar = Sidecar(**known) if version == FORMAT_VERSION else None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Refusal(f"{path} cannot be read ({type(error).__name__}: {error}). {remedy}") from error
     if sidecar is None:
         raise Refusal(f"{path} has format {version}, and this halfstep reads {FORMAT_VERSION}. Upgrade halfstep.")
     if (sidecar.tokens, sidecar.documents) != (len(file.ids), file.documents):
         raise Refusal(f"{path} describes another token file: its counts differ from the index's. {remedy}")
+    if sidecar.prompts and file.prompts is None:
+        raise Refusal(f"{file.prefix}{PROMPTS} is missing, so prompts would get loss. Copy it too, or tokenise again.")
     return sidecar
 
 
-def _read_index(path: Path) -> tuple[np.dtype, int, int]:
-    """The id type, the size that the .bin must have, and the number of documents."""
+def _map(path: Path, dtype: np.dtype, offset: int, count: int) -> np.ndarray:
+    """A plain array, which is quicker to index than a memmap. An empty file cannot be mapped."""
+    return np.asarray(np.memmap(path, dtype, "r", offset, count)) if count else np.empty(0, dtype)
+
+
+def _read_prompts(path: Path, documents: int) -> np.ndarray | None:
+    if not path.exists():
+        return None
+    if path.stat().st_size != documents * _INT64.itemsize:
+        raise Refusal(f"{path} does not describe {documents:,} documents. Copy it again, or tokenise again.")
+    return _map(path, _INT64, 0, documents)
+
+
+def _read_index(path: Path) -> tuple[np.dtype, int, np.ndarray, np.ndarray]:
+    """The id type, the size that the .bin must have, and the tables of `TokenFile`."""
     with path.open("rb") as index:
         header = index.read(HEADER.size).ljust(HEADER.size, b"\xff")
         magic, version, type_code, sequences, boundaries = HEADER.unpack(header)
         if (magic, version) != (MAGIC, 1) or type_code not in DTYPES:
             raise Refusal(f"{path} is not a Megatron index (version 1) of integer ids. Point data.path at the text.")
         offsets_at = HEADER.size + sequences * _LENGTH.size
-        if path.stat().st_size < offsets_at + (sequences + boundaries) * _POSITION.size:
+        if path.stat().st_size < offsets_at + (sequences + boundaries) * _INT64.itemsize:
             raise Refusal(f"{path} is cut short. Copy it again, or tokenise again.")
         dtype = np.dtype(DTYPES[type_code])
+        offsets = _map(path, _INT64, offsets_at, sequences)
+        firsts = _map(path, _INT64, offsets_at + offsets.nbytes, boundaries)[:-1]
         if sequences == 0:
-            return dtype, 0, 0
+            return dtype, 0, offsets, firsts
         index.seek(offsets_at - _LENGTH.size)
         (last_length,) = _LENGTH.unpack(index.read(_LENGTH.size))
-        index.seek(offsets_at + (sequences - 1) * _POSITION.size)
-        (last_offset,) = _POSITION.unpack(index.read(_POSITION.size))
-    return dtype, last_offset + last_length * dtype.itemsize, boundaries - 1
+    return dtype, int(offsets[-1]) + last_length * dtype.itemsize, offsets, firsts

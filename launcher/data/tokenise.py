@@ -49,6 +49,14 @@ def tokenise_to(prefix: str, paths: Sequence[str], fields: Fields, tokenizer_nam
 
 
 def check_fields(fields: Fields, files: Sequence[Path]) -> None:
+    if fields.prompt == fields.text:
+        raise Refusal(f"data.prompt_field and data.text_field are both {fields.text}. Name the completion's field too.")
+    plain = [str(file) for file in files if not has_records(file)] if files else ["the built-in text"]
+    if fields.prompt and plain:
+        raise Refusal(
+            f"data.prompt_field: {plain[0]} is plain text, which has no prompts. "
+            "Name only JSON Lines and Parquet files, or remove data.prompt_field."
+        )
     if fields.text != Fields().text and not any(map(has_records, files)):
         raise Refusal(
             f"data.text_field does nothing, since {files[0] if files else 'the built-in text'} is read as plain text. "
@@ -68,7 +76,7 @@ def tokenise_files(prefix: str, files: Sequence[Path], fields: Fields, tokenizer
         if stamp(file) != stamps[number]:
             raise Refusal(f"data.path: {file} changed while it was being read. Start again once it is complete.")
 
-    with closing(TokenWriter(prefix, tokenizer, histories)) as writer:
+    with closing(TokenWriter(prefix, tokenizer, histories, bool(fields.prompt))) as writer:
         first = writer.mark.source
         if writer.mark.tokens:
             print(f"Going on after {writer.mark.tokens:,} tokens, in {files[first]}", file=sys.stderr)

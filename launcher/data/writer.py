@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from launcher.data.encode import Encoded
-from launcher.data.tokenfile import DTYPES, FORMAT_VERSION, HEADER, MAGIC, SIDECAR, Sidecar
+from launcher.data.tokenfile import DTYPES, FORMAT_VERSION, HEADER, MAGIC, PROMPTS, SIDECAR, Sidecar
 from launcher.data.tokenizer import Tokenizer
 from launcher.json_files import append_row, read_rows, write_atomically
 
@@ -21,7 +21,7 @@ MAX_SEQUENCE_TOKENS = 2**31 - 1  # the index holds lengths as int32
 MARK_EVERY_S = 10
 _UINT16_BELOW = 65500  # Megatron's own threshold
 _CHUNK_DOCUMENTS = 1 << 18
-_RESULTS = (SIDECAR, ".idx", ".bin")  # in the order of their arrival: a token file is whole once it has its .bin
+_RESULTS = (PROMPTS, SIDECAR, ".idx", ".bin")  # in order of arrival: a token file is whole once it has its .bin
 _ENDS, _MARKS = ".ends", ".marks"
 
 
@@ -55,8 +55,8 @@ def discard_partial(prefix: str) -> None:
 class TokenWriter:
     """`histories` has a `Mark.history` for each source. The caller keeps other writers of `prefix` away."""
 
-    def __init__(self, prefix: str, tokenizer: Tokenizer, histories: Sequence[str]) -> None:
-        self._prefix, self._tokenizer, self._histories = prefix, tokenizer, histories
+    def __init__(self, prefix: str, tokenizer: Tokenizer, histories: Sequence[str], prompts: bool = False) -> None:
+        self._prefix, self._tokenizer, self._histories, self._prompts = prefix, tokenizer, histories, prompts
         self._type_code = 8 if tokenizer.vocab_size < _UINT16_BELOW else 4
         self._dtype = np.dtype(DTYPES[self._type_code])
         self._marks_path = _partial(prefix, _MARKS)
@@ -81,6 +81,8 @@ class TokenWriter:
         assert largest_id < self._tokenizer.vocab_size
         self._files[".bin"].write(ids.data)
         self._files[_ENDS].write((before.tokens + batch.ends).astype("<i8").data)
+        if self._prompts:
+            self._files[PROMPTS].write(batch.prompts.astype("<i8").data)
         self._hash.update(ids.data)
         # Last and at once, so that it is true wherever an interrupt comes.
         tokens, documents = before.tokens + len(ids), before.documents + len(batch.ends)
@@ -97,6 +99,9 @@ class TokenWriter:
     def finish(self) -> Sidecar:
         self.save_mark()
         mark, tokenizer = self.mark, self._tokenizer
+        if self._prompts:
+            self._files[PROMPTS].seek(0)
+            self._hash.update(hashlib.file_digest(self._files[PROMPTS], "sha256").digest())
         sidecar = Sidecar(
             format_version=FORMAT_VERSION,
             tokenizer=tokenizer.name,
@@ -106,20 +111,24 @@ class TokenWriter:
             tokens=mark.tokens,
             documents=mark.documents,
             fingerprint=self._hash.hexdigest(),
+            prompts=self._prompts,
         )
         with _partial(self._prefix, ".idx").open("wb") as index:
             self._write_index(index)
             _sync(index)
         write_atomically(_partial(self._prefix, SIDECAR), json.dumps(asdict(sidecar), indent=2) + "\n")
-        Path(self._prefix + ".bin").unlink(missing_ok=True)
+        for path in reversed(result_paths(self._prefix)):
+            path.unlink(missing_ok=True)
         for suffix in _RESULTS:
-            _partial(self._prefix, suffix).replace(self._prefix + suffix)
+            if suffix != PROMPTS or self._prompts:
+                _partial(self._prefix, suffix).replace(self._prefix + suffix)
         discard_partial(self._prefix)
         return sidecar
 
     def _sizes(self, mark: Mark) -> dict[str, int]:
         """The bytes of each growing file."""
-        return {".bin": mark.tokens * self._dtype.itemsize, _ENDS: mark.documents * 8}
+        tables = (_ENDS, PROMPTS) if self._prompts else (_ENDS,)
+        return {".bin": mark.tokens * self._dtype.itemsize} | dict.fromkeys(tables, mark.documents * 8)
 
     def _holds(self, mark: Mark) -> bool:
         paths = {_partial(self._prefix, suffix): size for suffix, size in self._sizes(mark).items()}

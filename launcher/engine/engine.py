@@ -10,7 +10,7 @@ from torch import nn
 from launcher.checkpoint.manifest import BUFFER, MASTER, MOMENTS
 from launcher.checkpoint.slices import Slice
 from launcher.engine.state import parameter_slice, refresh_working_weights
-from launcher.model.prepare import prepare_model
+from launcher.model.prepare import Positions, prepare_model
 from launcher.plan.plan import Plan
 
 
@@ -28,7 +28,9 @@ class Engine:
         self.accumulation_dtype: torch.dtype = deepspeed_engine.get_data_types()[1]
         self.reduction_dtype: torch.dtype = deepspeed_engine.communication_data_type
 
-    def accumulate(self, inputs: torch.Tensor, labels: torch.Tensor, step_tokens: int, scale: float) -> torch.Tensor:
+    def accumulate(
+        self, inputs: torch.Tensor, labels: torch.Tensor, step_tokens: int, scale: float, positions: Positions = None
+    ) -> torch.Tensor:
         """Adds a micro-batch's gradient, and returns its share of the step's mean loss.
 
         `step_tokens` is the number of counted labels in the whole step, over all ranks. `scale` is the loss scale.
@@ -36,7 +38,7 @@ class Engine:
         if self.deepspeed.fp16_enabled():
             self._optimizer.loss_scaler.cur_scale = scale
         weight = self.deepspeed.dp_world_size / step_tokens  # DeepSpeed averages over ranks
-        loss_sum = self.deepspeed(inputs, labels, weight * scale)
+        loss_sum = self.deepspeed(inputs, labels, weight * scale, positions)
         self.deepspeed.backward(loss_sum * weight, scale_wrt_gas=False)
         if not self.deepspeed.is_gradient_accumulation_boundary():
             self.deepspeed.step()  # only counts the micro-batch
@@ -52,20 +54,20 @@ class Engine:
         return float(self.deepspeed.get_global_grad_norm()) if self.deepspeed.was_step_applied() else math.inf
 
     @torch.no_grad()
-    def evaluate(self, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def evaluate(self, inputs: torch.Tensor, labels: torch.Tensor, positions: Positions = None) -> torch.Tensor:
         """The sum of the counted tokens' losses, without dropout."""
         self.model.eval()
         try:
-            return self.deepspeed(inputs, labels, 1.0)
+            return self.deepspeed(inputs, labels, 1.0, positions)
         finally:
             self.model.train()
 
     @torch.no_grad()
-    def rehearse(self, inputs: torch.Tensor, labels: torch.Tensor) -> None:
+    def rehearse(self, inputs: torch.Tensor, labels: torch.Tensor, positions: Positions = None) -> None:
         """A training forward pass that leaves no trace."""
         buffers = [piece.tensors[BUFFER] for piece in self.buffer_slices()]  # such as running statistics
         kept = [buffer.clone() for buffer in buffers]
-        self.deepspeed(inputs, labels, 1.0)
+        self.deepspeed(inputs, labels, 1.0, positions)
         for buffer, values in zip(buffers, kept, strict=True):
             buffer.copy_(values)
 

@@ -93,10 +93,11 @@ def _complete(folder: RunFolder, large: bool) -> None:
     job, launched = plan_job(resume_request(folder, None, [], [])), folder.read_config().data
     job = job.with_data(allow_change=launched.allow_change, cache_dir=launched.cache_dir)
     job = fetch_inputs(job, None if large else LARGE_CORPUS_BYTES)
-    if job.corpus is None:
+    if job.corpora is None:
         raise Refusal("data.path is too large to tokenise while GPUs wait. `halfstep resume RUN` gives it a CPU job.")
     write_worker_files(folder, job)
-    print(f"Tokenised: {job.corpus.tokens:,} tokens in {job.corpus.prefix}.bin")
+    for corpus in (*job.corpora.training.values(), *job.corpora.validation.values()):
+        print(f"Tokenised: {corpus.tokens:,} tokens in {corpus.prefix}.bin")
 
 
 def main(step: str, run: str, *arguments: str) -> int:

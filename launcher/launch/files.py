@@ -3,12 +3,13 @@
 import platform
 import secrets
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
 from launcher.config.files import from_dict, to_dict
+from launcher.data.corpora import stored_corpora
 from launcher.data.tokenizer import load_tokenizer
 from launcher.launch.job import Job
 from launcher.launch.request import for_later_launches
@@ -51,7 +52,7 @@ def _write_model(folder: RunFolder, job: Job) -> None:
     draft = folder.model_path / ".draft"
     shutil.rmtree(draft, ignore_errors=True)
     job.model_config.save_pretrained(draft)
-    if job.corpus or job.deferred_bytes:
+    if job.corpora or job.deferred_bytes:
         load_tokenizer(job.config.data.tokenizer).save(draft)
         if not (job.request.checkpoint and job.request.earlier):
             copy_generation_config(job.config.model, draft)
@@ -69,12 +70,13 @@ def _write_model(folder: RunFolder, job: Job) -> None:
 def _provenance(folder: RunFolder, job: Job) -> dict[str, Any]:
     before = folder.read_provenance() if folder.holds_run() else {}
     model = job.config.model
+    # Until the new ones are tokenised, the old ones are what they will be compared with.
+    corpora = job.corpora or stored_corpora(before)
     return {
         "created": before.get("created") or datetime.now(UTC).isoformat(timespec="seconds"),
         "wandb_run_id": before.get("wandb_run_id") or secrets.token_hex(6),
         "model": {"source": model.source, "revision": model.revision, "architecture": job.plan.shape.architecture},
-        # Until the new one is tokenised, the old one is what it will be compared with.
-        "corpus": asdict(job.corpus) if job.corpus else before.get("corpus"),
-        **({} if job.corpus else {"corpus_pending": True}),
+        **(corpora.stored() if corpora else {"corpus": None}),
+        **({} if job.corpora else {"corpus_pending": True}),
         "versions": package_versions(),
     }

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from launcher.config.schema import Config
 from launcher.data.cache import cache_folder
-from launcher.data.corpus import Corpus, bytes_to_tokenise, prepare_corpus
+from launcher.data.corpora import Corpora, prepare_corpora, text_to_tokenise
 from launcher.data.tokenizer import resolve_tokenizer
 from launcher.errors import Refusal
 from launcher.launch import lineage
@@ -32,8 +32,8 @@ class Job:
     request: Request
     plan: Plan
     model_config: PreTrainedConfig
-    corpus: Corpus | None = None
-    """None until `prepare_job`, and after it too if a job of its own is to tokenise it."""
+    corpora: Corpora | None = None
+    """None until `prepare_job`, and after it too if a job of its own is to tokenise them."""
     deferred_bytes: int = 0
     """The text that such a job has to read."""
     reference: Plan | None = None
@@ -83,7 +83,7 @@ def prepare_job(job: Job) -> Job:
 def fetch_inputs(job: Job, most_bytes: int | None = None) -> Job:
     """Downloads the model, and tokenises the corpus unless that means reading more than `most_bytes`."""
     request, config, vocab_size = job.request, job.config, job.plan.shape.vocab_size
-    if config.recipe is not None and config.data.path is None:
+    if config.recipe is not None and config.data.path is None and not config.data.blend:
         raise Refusal(
             f"data.path: recipe={config.recipe} needs a corpus, since the built-in text is only enough for the demo. "
             "Set data.path to a file, folder or glob."
@@ -95,10 +95,10 @@ def fetch_inputs(job: Job, most_bytes: int | None = None) -> Job:
         tokenizer = resolve_tokenizer(config.data.tokenizer, model.source, model.revision)
     config = replace(config, model=model, data=replace(config.data, tokenizer=tokenizer))
     job = replace(job, plan=replace(job.plan, config=config))
-    if most_bytes is not None and (size := bytes_to_tokenise(config.data, vocab_size)) > most_bytes:
+    if most_bytes is not None and (size := text_to_tokenise(config.data, vocab_size)) > most_bytes:
         job = replace(job, deferred_bytes=size)
     else:
-        job = replace(job, corpus=prepare_corpus(config.data, vocab_size))
+        job = replace(job, corpora=prepare_corpora(config.data, vocab_size))
     if request.checkpoint and request.earlier:
-        lineage.check_data(config, job.corpus, request.earlier, same_order=request.keeps_place)
+        lineage.check_data(config, job.corpora, request.earlier, same_order=request.keeps_place)
     return job

@@ -1,13 +1,14 @@
 """What a resumed or branched run takes over from the earlier one, and what it may not change."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
 from launcher.checkpoint.catalog import Checkpoint
-from launcher.config.schema import Config, ModelConfig
-from launcher.data.corpus import Corpus
+from launcher.config.schema import Config, DataConfig, ModelConfig
+from launcher.data.corpora import Corpora, shares, stored_corpora
 from launcher.data.tokenizer import load_tokenizer
 from launcher.errors import Refusal
 from launcher.model.build import build_skeleton
@@ -55,21 +56,24 @@ def check_shapes(model_config: PreTrainedConfig, checkpoint: Checkpoint) -> None
         )
 
 
-def check_data(config: Config, corpus: Corpus | None, earlier: RunFolder, same_order: bool) -> None:
+def check_data(config: Config, corpora: Corpora | None, earlier: RunFolder, same_order: bool) -> None:
     """The tokenizer gives the weights their meaning. With `same_order`, the place in the data must keep its own.
 
-    A `corpus` that is still to be tokenised is checked when it has been.
+    `corpora` that are still to be tokenised are checked when they have been.
     """
-    before, old = earlier.read_config(), Corpus(**earlier.read_provenance()["corpus"])
-    tokenizer = corpus.tokenizer_fingerprint if corpus else load_tokenizer(config.data.tokenizer).fingerprint
+    before, old = earlier.read_config(), stored_corpora(earlier.read_provenance())
+    assert old, "a run with a checkpoint has had its data"
+    tokenizer = _tokenizer_of(corpora) if corpora else load_tokenizer(config.data.tokenizer).fingerprint
     changes = []
-    if tokenizer != old.tokenizer_fingerprint:
+    if tokenizer != _tokenizer_of(old):
         changes.append(f"data.tokenizer: {config.data.tokenizer} is not the tokenizer that the run was trained with")
-    elif corpus and same_order and corpus.fingerprint != old.fingerprint:
-        changes.append(
-            f"data.path: the corpus at {config.data.path or 'the built-in text'} has changed "
-            f"({old.tokens:,} tokens before, {corpus.tokens:,} now)"
-        )
+    elif same_order and shares(config.data) != shares(before.data):
+        changes.append(f"data.blend has changed from {_weights(before.data)} to {_weights(config.data)}")
+    elif corpora and same_order:
+        changes += _changed_corpora(config.data, old, corpora)
+        for name in sorted(corpora.validation.keys() & old.validation.keys()):
+            if corpora.validation[name].fingerprint != old.validation[name].fingerprint:
+                log.warning(f"data.validation_sets.{name} has changed, so its loss will not compare with earlier ones.")
     for key, was, now in (
         ("data.seq_len", before.data.seq_len, config.data.seq_len),
         ("data.validation_share", before.data.validation_share, config.data.validation_share),
@@ -81,3 +85,24 @@ def check_data(config: Config, corpus: Corpus | None, earlier: RunFolder, same_o
         raise Refusal(f"{'; '.join(changes)}. Put it back, or go on anyway with data.allow_change=true.")
     for change in changes:
         log.warning(f"{change}. Going on, since data.allow_change is set.")
+
+
+def _tokenizer_of(corpora: Corpora) -> str:
+    return next(iter(corpora.training.values())).tokenizer_fingerprint
+
+
+def _weights(data: DataConfig) -> str:
+    return ", ".join(f"{name} {data.blend[name].weight}" for name in sorted(data.blend)) or "none"
+
+
+def _changed_corpora(data: DataConfig, old: Corpora, new: Corpora) -> Iterator[str]:
+    if len(old.training) != len(new.training):  # only in a job that tokenises, whose config is the new one already
+        yield f"data.blend has changed from {len(old.training)} corpora to {len(new.training)}"
+        return
+    for was, (name, now) in zip(old.training.values(), new.training.items(), strict=True):
+        if was.fingerprint != now.fingerprint:
+            key, path = (f"data.blend.{name}.path", data.blend[name].path) if name else ("data.path", data.path)
+            yield (
+                f"{key}: the corpus at {path or 'the built-in text'} has changed "
+                f"({was.tokens:,} tokens before, {now.tokens:,} now)"
+            )

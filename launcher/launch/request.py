@@ -10,6 +10,7 @@ from launcher.config.files import to_dict
 from launcher.config.overrides import parse_override
 from launcher.config.schema import CheckpointConfig, Config, GuardConfig, InitConfig, RunConfig, WandbConfig
 from launcher.config.tree import leaves
+from launcher.data.corpora import stored_corpora
 from launcher.errors import Refusal
 from launcher.run_folder import RunFolder
 
@@ -106,7 +107,7 @@ def resume_request(
     if asked.init.checkpoint:
         checkpoint = find_checkpoint(asked.init.checkpoint)
         # A branch that has had no corpus yet has only its parent's to be checked against.
-        earlier = folder if folder.read_provenance()["corpus"] else RunFolder(checkpoint.run_dir)
+        earlier = folder if stored_corpora(folder.read_provenance()) else RunFolder(checkpoint.run_dir)
         return replace(request, earlier=earlier, checkpoint=checkpoint, keeps_place=asked.init.load == "all")
     return request
 

@@ -7,6 +7,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from launcher.checkpoint.catalog import split_reference
 from launcher.config.schema import Config
 from launcher.data.cache import cache_folder
+from launcher.data.corpora import named_paths
 from launcher.json_files import write_atomically
 from launcher.launch.tether import python_command
 from launcher.plan.plan import Plan
@@ -37,8 +38,7 @@ def write_scripts(plan: Plan, folder: RunFolder, tokenize: bool) -> None:
 
 def _paths_read(config: Config, folder: RunFolder) -> list[Path]:
     paths = [cache_folder(config.data)]
-    if config.data.path:
-        named = Path(config.data.path)  # it may be a file, a token file's prefix or a pattern
+    for named in map(Path, named_paths(config.data)):  # it may be a file, a token file's prefix or a pattern
         paths.append(next(path for path in (named, *named.parents) if path.is_dir()))
     if config.init.checkpoint:
         paths.append(split_reference(config.init.checkpoint)[0])

@@ -39,13 +39,15 @@ def _causal_attention(
     scaling: float | None = None,
     **_: object,
 ) -> tuple[torch.Tensor, None]:
-    assert attention_mask is None
+    """A mask, which is that of `keep_documents_apart`, is causal already."""
+    mask = None if attention_mask is None else attention_mask.to(query.dtype)
     groups = query.shape[1] // key.shape[1]
-    if groups > 1 and not _has_grouped_kernel(query.dtype, query.device):
+    # Flash attention takes no mask, and the efficient kernel, which does, takes no grouped heads.
+    if groups > 1 and (mask is not None or not _has_grouped_kernel(query.dtype, query.device)):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     with sdpa_kernel(_BEST_FIRST, set_priority=True):
         output = nn.functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, scale=scaling, is_causal=True, enable_gqa=groups > 1
+            query, key, value, mask, dropout_p=dropout, scale=scaling, is_causal=mask is None, enable_gqa=groups > 1
         )
     return output.transpose(1, 2).contiguous(), None
 

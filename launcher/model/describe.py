@@ -10,6 +10,7 @@ from launcher.config.schema import Config
 from launcher.errors import Refusal
 from launcher.model.activations import MixedTypesError, rough_activations, trace_activations
 from launcher.model.build import build_skeleton
+from launcher.model.documents import check_maskable
 from launcher.model.fast_path import plain_blocks_reason, plain_head_reason
 from launcher.model.fp8 import find_fp8_layers
 from launcher.model.source import is_pretrained
@@ -24,6 +25,8 @@ def describe(config: Config, model_config: PreTrainedConfig) -> ModelShape:
     """Refuses a model that cannot be built, and an FP32 layer that it does not have."""
     saved_dtype = model_config.dtype if is_pretrained(config.model) else None
     model = build_skeleton(model_config, config.model.attention)
+    if config.data.mask_documents:
+        check_maskable(model.config, config.data.seq_len)
     text = model.config.get_text_config()
     blocks, tokens = find_blocks(model), model.get_input_embeddings()
     tables = find_embeddings(model).values()

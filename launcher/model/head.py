@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
+from launcher.data.samples import IGNORED
 from launcher.plan.shape import head_chunk_tokens
 from launcher.precision.tf32 import tf32_off
-
-IGNORED = -100
 
 
 def fused_head_loss(

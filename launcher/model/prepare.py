@@ -9,9 +9,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from launcher.data.samples import IGNORED
 from launcher.model.attention import use_causal_attention
+from launcher.model.documents import keep_documents_apart
 from launcher.model.fp8 import use_fp8
-from launcher.model.head import IGNORED, fp32_logits_of, fused_head_loss
+from launcher.model.head import fp32_logits_of, fused_head_loss
 from launcher.plan.plan import Plan
 from launcher.precision.casting import DTYPES, HALF
 from launcher.precision.fallback import fp32_modules, keep_in_fp32
@@ -19,6 +21,7 @@ from launcher.precision.roles import Modules, find_blocks, find_modules
 from launcher.precision.tf32 import tf32_off
 
 Labels = torch.Tensor | None
+Positions = torch.Tensor | None
 _MOST_GRAPHS = 64
 _BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 
@@ -26,11 +29,13 @@ _BALANCE_KEYS = ("router_aux_loss_coef", "aux_loss_coef")
 def prepare_model(model: PreTrainedModel, plan: Plan, extra_fp32_layers: tuple[str, ...] = ()) -> None:
     """Afterwards `model(inputs, labels, grad_scale)` gives the sum of the counted tokens' losses.
 
-    With None for labels it gives the logits. A second call replaces all that the first did.
+    With None for labels it gives the logits. Under `data.mask_documents` a fourth argument has each input's position
+    in its document. A second call replaces all that the first did.
     """
     for module in model.modules():
         vars(module).pop("forward", None)
-    if plan.fast_path and plan.shape.attention == "sdpa":
+    masks = plan.config.data.mask_documents
+    if (plan.fast_path or masks) and plan.shape.attention == "sdpa":
         use_causal_attention(model, plan.config.data.seq_len)
 
     # A module tied to an FP32-stored weight must cast its output back too.
@@ -46,6 +51,8 @@ def prepare_model(model: PreTrainedModel, plan: Plan, extra_fp32_layers: tuple[s
             module.forward = partial(_without_tf32, module.forward)
 
     _prepare_blocks(model, plan)
+    if masks:
+        keep_documents_apart(model, DTYPES[plan.precision])
 
     head: Any = model.get_output_embeddings()
     fp32_head = head in _wide(model, layers).values()
@@ -94,13 +101,22 @@ def _head_loss(
     return fused_head_loss(hidden, head.weight, labels, grad_scale, fp32_logits)
 
 
-def _fused_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: Labels, grad_scale: float) -> torch.Tensor:
-    hidden = model.base_model(input_ids=inputs, use_cache=False)[0]
+def _arguments(inputs: torch.Tensor, positions: Positions) -> dict[str, torch.Tensor]:
+    """Not every model takes positions."""
+    return {"input_ids": inputs} | ({} if positions is None else {"position_ids": positions})
+
+
+def _fused_loss(
+    model: PreTrainedModel, inputs: torch.Tensor, labels: Labels, grad_scale: float, positions: Positions = None
+) -> torch.Tensor:
+    hidden = model.base_model(**_arguments(inputs, positions), use_cache=False)[0]
     return model.get_output_embeddings()(hidden, labels, grad_scale)
 
 
-def _plain_loss(model: PreTrainedModel, inputs: torch.Tensor, labels: Labels, grad_scale: float) -> torch.Tensor:
-    output = type(model).forward(model, input_ids=inputs, use_cache=False, return_dict=True)
+def _plain_loss(
+    model: PreTrainedModel, inputs: torch.Tensor, labels: Labels, grad_scale: float, positions: Positions = None
+) -> torch.Tensor:
+    output = type(model).forward(model, **_arguments(inputs, positions), use_cache=False, return_dict=True)
     if labels is None:
         return output.logits
     loss = nn.functional.cross_entropy(output.logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")

@@ -87,7 +87,14 @@ def activation_bytes(plan: Plan) -> float:
     # Uncompiled, torchao's product keeps a view of the gathered weight until the backward pass.
     keeps_weights = plan.precision == "fp8" and plan.zero == 3 and not (plan.compiled_blocks or plan.recompute)
     weights = 2 * plan.shape.fp8_parameters if keeps_weights else 0
-    return weights + (blocks + saved.outside_blocks).at(plan.micro_batch, plan.config.data.seq_len)
+    return weights + (blocks + saved.outside_blocks).at(plan.micro_batch, plan.config.data.seq_len) + _mask_bytes(plan)
+
+
+def _mask_bytes(plan: Plan) -> float:
+    """The mask, which the blocks share, and at most what they keep of keys and values that are repeated for it."""
+    data, blocks = plan.config.data, 1 if plan.recompute else plan.shape.layers
+    values = data.seq_len + 2 * plan.shape.width * blocks if data.mask_documents else 0
+    return plan.micro_batch * data.seq_len * values * plan.weight_bytes
 
 
 def logit_bytes(plan: Plan) -> float:

@@ -56,6 +56,7 @@ class ConsoleSink:
             self._printed is None
             or row.step in (self._first, self._total)
             or row.val_loss is not None
+            or row.val_losses is not None
             or row.step % max(1, self._total // LINES_PER_RUN) == 0
             or row.time - self._printed.time >= LONGEST_SILENCE_S
         )
@@ -70,12 +71,20 @@ class ConsoleSink:
             parts.append("skipped")
         if not self._columns:
             parts.append(self._eta())
+        self._print_validation(0, row.initial_val_loss, None, row.initial_val_losses)
         self._write("  ".join(parts).rstrip())
-        if row.val_loss is not None:
-            perplexity = "" if row.val_perplexity is None else f"  perplexity {row.val_perplexity:.5g}"
-            self._write(f"validation at step {row.step}: loss {row.val_loss:.4f}{perplexity}")
+        self._print_validation(row.step, row.val_loss, row.val_perplexity, row.val_losses)
         self._printed = row
         self._drawn_at = 0.0  # the line took the bar's place
+
+    def _print_validation(
+        self, step: int, loss: float | None, perplexity: float | None, named: dict[str, float] | None
+    ) -> None:
+        parts = [] if loss is None else [f"loss {loss:.4f}"]
+        parts += [] if perplexity is None else [f"perplexity {perplexity:.5g}"]
+        parts += [f"{name} {value:.4f}" for name, value in (named or {}).items()]
+        if parts:
+            self._write(f"validation at step {step}: {'  '.join(parts)}")
 
     def _position(self, row: StepMetrics) -> str:
         return f"step {row.step:>{len(str(self._total))}}/{self._total}  loss {row.loss:.4f}"

@@ -37,3 +37,8 @@ class StepMetrics:
     """The loss scale's growth counter after this step; None outside fp16."""
     skipped_steps: int = 0
     """So far."""
+    val_losses: dict[str, float] | None = None
+    """Those of the named validation sets."""
+    initial_val_loss: float | None = None
+    """In the row of step 1: `val_loss` at step 0, which has no row."""
+    initial_val_losses: dict[str, float] | None = None

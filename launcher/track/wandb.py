@@ -43,6 +43,8 @@ class WandbSink:
             self._thread.start()
 
     def log(self, row: StepMetrics) -> None:
+        if initial := _validation(row.initial_val_loss, row.initial_val_losses):
+            self._send(lambda run: run.log({"step": 0} | initial))
         self._send(lambda run: run.log(_figures(row)))
 
     def log_numerics(self, row: dict[str, Any]) -> None:
@@ -126,7 +128,13 @@ class WandbSink:
 
 def _figures(row: StepMetrics) -> dict[str, Any]:
     figures = {**asdict(row), "skipped": int(row.skipped)}  # W&B charts numbers, not booleans
-    return {key: value for key, value in figures.items() if value is not None}
+    figures = {key: value for key, value in figures.items() if value is not None and "val_loss" not in key}
+    return figures | _validation(row.val_loss, row.val_losses)
+
+
+def _validation(loss: float | None, named: dict[str, float] | None) -> dict[str, float]:
+    figures = {f"val_loss/{name}": value for name, value in (named or {}).items()}
+    return figures if loss is None else {"val_loss": loss} | figures
 
 
 def _histograms(row: dict[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from launcher.data.samples import Batch, Samples
-from launcher.model.head import IGNORED
+from launcher.data.blend import Blend
+from launcher.data.samples import IGNORED, Batch
+from launcher.model.prepare import Positions
 from launcher.plan.plan import Plan
 from launcher.train.ranks import Ranks
 
@@ -19,25 +20,31 @@ class RankBatch:
 
     inputs: torch.Tensor
     labels: torch.Tensor
+    positions: Positions
     counted: int
     """Labels that count toward the loss."""
 
-    def split(self, size: int, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Micro-batches of inputs and labels on the device."""
+    def split(self, size: int, device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor, Positions]]:
+        """Micro-batches of inputs, labels and positions on the device."""
         inputs, labels = self.inputs.to(device, non_blocking=True), self.labels.to(device, non_blocking=True)
-        return zip(inputs.split(size), labels.split(size), strict=True)
+        positions = None if self.positions is None else self.positions.to(device, non_blocking=True)
+        for start in range(0, len(inputs), size):
+            rows = slice(start, start + size)
+            yield inputs[rows], labels[rows], None if positions is None else positions[rows]
 
 
 def to_tensors(batch: Batch, device: torch.device) -> RankBatch:
     inputs, labels = torch.from_numpy(batch.inputs), torch.from_numpy(batch.labels)
+    positions = None if batch.positions is None else torch.from_numpy(batch.positions)
     if device.type == "cuda":
         with torch.cuda.device(device):  # on another thread, pinning would open a context on GPU 0
             inputs, labels = inputs.pin_memory(), labels.pin_memory()
-    return RankBatch(inputs, labels, int(np.count_nonzero(batch.labels != IGNORED)))
+            positions = None if positions is None else positions.pin_memory()
+    return RankBatch(inputs, labels, positions, int(np.count_nonzero(batch.labels != IGNORED)))
 
 
 class Batches:
-    def __init__(self, samples: Samples, plan: Plan, ranks: Ranks) -> None:
+    def __init__(self, samples: Blend, plan: Plan, ranks: Ranks) -> None:
         self._samples, self._ranks = samples, ranks
         self._global_batch = plan.config.train.global_batch
         self._thread = ThreadPoolExecutor(1, "batches")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from transformers import PreTrainedConfig
 
-from launcher.data.samples import Samples
+from launcher.data.blend import Blend
 from launcher.engine.engine import Engine
 from launcher.plan.plan import Plan
 from launcher.run_folder import RunFolder
@@ -22,7 +22,7 @@ class Job:
     model_config: PreTrainedConfig
     ranks: Ranks
     engine: Engine
-    samples: Samples
+    samples: Blend
     watchdog: Watchdog
     progress: Progress
     attempt: int

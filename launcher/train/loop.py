@@ -37,8 +37,8 @@ def take_step(job: Job, batches: Batches, lr: float | None = None) -> StepMetric
     _seed_dropout(job)
 
     loss = torch.zeros((), device=engine.device)
-    for inputs, labels in batch.split(job.plan.micro_batch, engine.device):
-        loss += engine.accumulate(inputs, labels, counted, before.scale)
+    for inputs, labels, positions in batch.split(job.plan.micro_batch, engine.device):
+        loss += engine.accumulate(inputs, labels, counted, before.scale, positions)
         job.watchdog.beat()
     lr = learning_rate(job.plan.config.optimizer, before.pace.share(step)) if lr is None else lr
     grad_norm = engine.update(lr)
@@ -70,8 +70,8 @@ def rehearse_step(job: Job, batches: Batches, most_micro_batches: int | None = N
     """The next step's forward passes, for hooks to watch. It changes nothing."""
     _seed_dropout(job)
     micro_batches = batches.read(job.position).split(job.plan.micro_batch, job.engine.device)
-    for inputs, labels in islice(micro_batches, most_micro_batches):
-        job.engine.rehearse(inputs, labels)
+    for inputs, labels, positions in islice(micro_batches, most_micro_batches):
+        job.engine.rehearse(inputs, labels, positions)
         job.watchdog.beat()
 
 

@@ -11,8 +11,8 @@ import torch
 
 from launcher.checkpoint.catalog import split_reference
 from launcher.config.schema import InitConfig
-from launcher.data.corpus import Corpus
-from launcher.data.samples import Samples
+from launcher.data.blend import Blend
+from launcher.data.corpora import stored_corpora
 from launcher.errors import RunFailure
 from launcher.model.describe import describe
 from launcher.model.source import read_saved_config
@@ -65,8 +65,10 @@ def _train(job: Job, signalled: threading.Event, tracking: Tracking, saving: Sav
     step = partial(profiled_step, job, partial(measured_step, job, batches, tracking))
     step = partial(guarded_step, job, batches, step, announce)
     guards: list[Callback] = [SkipLimit(job), SpikeGuard(job, saving, announce)]
+    validation = Validation(job)
+    validation.before_training()
     try:
-        train(job, step, [Stopping(job, signalled), Validation(job), tracking, *guards, saving])
+        train(job, step, [Stopping(job, signalled), validation, tracking, *guards, saving])
     except GuardStop as stop:
         announce(stop.action)
         if stop.action.layers:  # its remedy goes on from these very weights
@@ -90,9 +92,9 @@ def open_job(folder: RunFolder, plan: Plan, ranks: Ranks) -> Iterator[Job]:
 
     model_config = read_saved_config(folder.model_path)
     config, rank = plan.config, ranks.rank
-    samples = Samples(
-        Corpus(**folder.read_provenance()["corpus"]), config.data, config.train.seed, plan.shape.vocab_size
-    )
+    if not (corpora := stored_corpora(folder.read_provenance())):
+        raise RunFailure(f"{folder.path} has had no data prepared yet. Start it with `halfstep resume RUN`.")
+    samples = Blend(corpora, config.data, config.train.seed, plan.shape.vocab_size)
     try:
         with Watchdog(folder, rank, plan.world_size, config.cluster.timeout_s) as watchdog:
             with watchdog.allow(_START_UP_S):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from launcher.data.corpora import prepare_corpora
 from launcher.data.corpus import prepare_corpus
 from launcher.data.samples import Samples
 from launcher.data.summary import describe_data
@@ -41,7 +42,7 @@ def test_a_file_that_changed_after_the_launch_ends_the_run(data_at, megatron_fil
 def test_the_summary_gives_size_epochs_and_the_first_sample(tmp_path, data_at):
     (tmp_path / "a.txt").write_text("ab\x1b\n" * 25)
     data = data_at(tmp_path / "a.txt", validation_share=0.2)
-    assert describe_data(prepare_corpus(data, 320), data, 0, 320, budget_tokens=200) == [
+    assert describe_data(prepare_corpora(data, 320), data, 0, 320, budget_tokens=200) == [
         f"Data: 101 tokens in 1 document from {data.path}, tokenizer bytes",
         "Held out: the last 20 tokens, 4 sequences",
         "Budget: 200 tokens, 2.50 epochs of 20 sequences of 4 tokens",
@@ -52,6 +53,6 @@ def test_the_summary_gives_size_epochs_and_the_first_sample(tmp_path, data_at):
 def test_a_share_too_small_for_one_sequence_is_said_and_one_too_large_is_refused(data_at, megatron_file):
     prefix = megatron_file([range(100)], "uint16")
     data = data_at(prefix, validation_share=0.01)
-    assert "less than one sequence" in describe_data(prepare_corpus(data, 320), data, 0, 320, 200)[1]
+    assert "less than one sequence" in describe_data(prepare_corpora(data, 320), data, 0, 320, 200)[1]
     with pytest.raises(Refusal, match=r"lower data\.validation_share"):
         prepare_corpus(data_at(prefix, validation_share=0.99), 320)

@@ -1,4 +1,4 @@
-"""Loss and perplexity on the held-out sequences."""
+"""Loss and perplexity on the held-out sequences, and loss on each named set."""
 
 import math
 from dataclasses import replace
@@ -6,38 +6,53 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from launcher.data.samples import Batch
-from launcher.model.head import IGNORED
+from launcher.data.blend import Blend
+from launcher.data.samples import IGNORED, Batch, Samples
 from launcher.track.metrics import StepMetrics
 from launcher.train.batches import to_tensors
 from launcher.train.job import Job
+
+Losses = tuple[float | None, dict[str, float] | None]
 
 
 class Validation:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._every = job.plan.config.train.validate_every
-        self._sequences = min(job.plan.config.train.validation_sequences, job.samples.validation_sequences)
+        self._initial: Losses = None, None
+
+    def before_training(self) -> None:
+        if self._job.progress.step == 0:
+            self._initial = self._losses()
 
     def __call__(self, row: StepMetrics) -> StepMetrics:
-        if not self._sequences or not (self._job.finished or (self._every and row.step % self._every == 0)):
+        if row.step == 1:
+            row = replace(row, initial_val_loss=self._initial[0], initial_val_losses=self._initial[1])
+        if not (self._job.finished or row.step % self._every == 0):
             return row
-        loss = self._mean_loss()
-        return replace(row, val_loss=loss, val_perplexity=math.exp(loss) if loss < 700 else math.inf)
+        loss, named = self._losses()
+        perplexity = None if loss is None else math.exp(loss) if loss < 700 else math.inf
+        return replace(row, val_loss=loss, val_perplexity=perplexity, val_losses=named)
 
-    def _mean_loss(self) -> float:
+    def _losses(self) -> Losses:
+        blend = self._job.samples
+        named = {name: self._mean_loss(samples) for name, samples in blend.validation_sets.items()}
+        return self._mean_loss(blend) if blend.validation_sequences else None, named or None
+
+    def _mean_loss(self, samples: Blend | Samples) -> float:
         job, device = self._job, self._job.engine.device
-        batch = to_tensors(self._own_share(), device)
+        batch = to_tensors(self._own_share(samples), device)
         total = torch.zeros((), dtype=torch.float64, device=device)
-        for inputs, labels in batch.split(job.plan.micro_batch, device):
-            total += job.engine.evaluate(inputs, labels)
+        for inputs, labels, positions in batch.split(job.plan.micro_batch, device):
+            total += job.engine.evaluate(inputs, labels, positions)
             job.watchdog.beat()
-        return job.ranks.sum(total) / job.ranks.sum(batch.counted)
+        return job.ranks.sum(total) / (job.ranks.sum(batch.counted) or math.nan)
 
-    def _own_share(self) -> Batch:
+    def _own_share(self, samples: Blend | Samples) -> Batch:
         """Padded, since under ZeRO-3 every rank must make as many passes, and another shape would be compiled anew."""
+        sequences = min(self._job.plan.config.train.validation_sequences, samples.validation_sequences)
         ranks, unit = self._job.ranks, self._job.ranks.world_size * self._job.plan.micro_batch
-        indices = np.arange(ranks.rank, math.ceil(self._sequences / unit) * unit, ranks.world_size)
-        batch = self._job.samples.validation((indices % self._sequences).tolist())
-        batch.labels[indices >= self._sequences] = IGNORED
+        indices = np.arange(ranks.rank, math.ceil(sequences / unit) * unit, ranks.world_size)
+        batch = samples.validation((indices % sequences).tolist())
+        batch.labels[indices >= sequences] = IGNORED
         return batch
