@@ -107,7 +107,8 @@ def check_early(settings: Iterable[tuple[str, Any]]) -> None:
     finished: Tree = {}
     for key, value in leaves(given):
         type_of(key)
-        if "${" not in str(value) and value != MISSING:
+        # A blend's part may get its path from one place and its weight from another.
+        if "${" not in str(value) and value != MISSING and not key.startswith("data.blend."):
             put(finished, key, value)
     from_dict(finished)
 

@@ -44,6 +44,13 @@ def test_attempts_share_one_run_and_keep_repeated_steps(tmp_path, row, capsys):
     assert f"wandb sync {tmp_path}/wandb/offline-run-" in capsys.readouterr().err
 
 
+def test_named_validation_sets_are_charted_from_step_0(tmp_path, row):
+    with closing(open_sink(tmp_path)) as sink:
+        sink.log(row(1, initial_val_loss=6.0, initial_val_losses={"wiki": 7.0}, val_losses={"wiki": 4.0}))
+    found = [(one["step"], one.get("val_loss"), one["val_loss/wiki"]) for one in read_wandb(tmp_path)[0]["rows"]]
+    assert found == [(0, 6.0, 7.0), (1, None, 4.0)]
+
+
 def test_layers_and_alerts_arrive_against_our_own_step(tmp_path, row, capsys):
     layers = {
         "embed": (stats([1.0, -2.0, 3.0]), stats([0.0, 0.0, 2.0**-20, 1.0])),
