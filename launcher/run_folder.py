@@ -31,6 +31,15 @@ class RankError:
     """None for an error whose message was written for the user."""
 
 
+@dataclass(frozen=True)
+class Script:
+    """The user's own, which `launch` runs in place of halfstep's loop."""
+
+    path: str
+    arguments: list[str]
+    working_dir: str
+
+
 class RunFolder:
     """Names a run's files, and reads and writes the small ones. Making one touches nothing on disk."""
 
@@ -51,6 +60,7 @@ class RunFolder:
         self.events_path = self.path / "events.jsonl"
         self.reference_path = self.path / "reference.json"  # these two only in a folder of `doctor`
         self.verdict_path = self.path / "doctor.json"
+        self.script_path = self.path / "script.json"  # only in a folder of `launch`
         self.model_path = self.path / "model"
         self.checkpoints_path = self.path / "checkpoints"
         self.profile_path = self.path / "profile"
@@ -80,6 +90,13 @@ class RunFolder:
 
     def is_doctors(self) -> bool:
         return self.format_path.is_file() and self.reference_path.exists()
+
+    def is_scripts(self) -> bool:
+        return self.format_path.is_file() and self.script_path.exists()
+
+    def can_stop(self) -> bool:
+        """Whether the workers save and exit on request. A script does once it has called `stop_requested`."""
+        return not self.is_scripts() or any(event["kind"] == "listen" for event in self.read_events())
 
     def require_run(self) -> None:
         if self.holds_run():
@@ -142,6 +159,9 @@ class RunFolder:
         """The overrides as typed, and the config that they composed to, with every `auto` intact."""
         stored = _read(self.overrides_path, yaml.safe_load)
         return stored["overrides"], files.from_dict(stored["config"])
+
+    def read_script(self) -> Script:
+        return Script(**_read(self.script_path, json.loads))
 
     def read_plan(self) -> dict[str, Any]:
         return _read(self.plan_path, json.loads)

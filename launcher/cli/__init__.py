@@ -11,6 +11,7 @@ from launcher.cli import (
     export,
     formats,
     importing,
+    launch,
     plan,
     recipes,
     report,
@@ -35,6 +36,7 @@ for command in (train.train, plan.plan, resume.resume, status.status, stop.stop,
     app.command()(command)
 app.command()(doctor.doctor)
 app.command()(tokenize.tokenize)
+app.command(cls=launch.WithScriptArguments)(launch.launch)
 app.command("import")(importing.import_config)
 app.command()(report.report)
 app.command()(dashboard.dashboard)

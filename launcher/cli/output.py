@@ -84,6 +84,9 @@ def status_text(status: "Status") -> str:
         "log": f"{status.run_dir}/logs/train.log" if status.job_id else None,
         "to go on": f"halfstep resume {shlex.quote(status.run_dir)}" if at_rest else None,
     }
+    if not status.steps:  # a script, whose budget and checkpoints are its own
+        reached = f" at step {status.step:,}" if status.step else ""
+        rows |= {"state": f"{status.state}{reached}{attempt}", "checkpoints": None, "to go on": None}
     return table([(name, text) for name, text in rows.items() if text])
 
 

@@ -28,6 +28,8 @@ def resume(
     folder.require_run()
     if folder.is_doctors():
         raise Refusal(f"{folder.path} holds an examination, not a run. Give the `halfstep doctor` command again.")
+    if folder.is_scripts():
+        raise Refusal(f"{folder.path} holds a script's run. Launch it again, with the arguments that make it resume.")
     if follows(asked := compose(overrides or [], config_dirs or [], base=folder.read_overrides()[1])):
         if step is None and is_done(folder, asked):  # node 0 will start nothing
             return print_status(read_status(folder), as_json)

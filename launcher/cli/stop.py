@@ -2,6 +2,7 @@
 
 from launcher.cli.options import AsJson, Run
 from launcher.cli.output import print_status, say
+from launcher.errors import Refusal
 
 
 def stop(run: Run, as_json: AsJson = False) -> None:
@@ -12,6 +13,11 @@ def stop(run: Run, as_json: AsJson = False) -> None:
 
     folder = RunFolder(run)
     state = read_status(folder).state
+    if state == "running" and not folder.can_stop():
+        raise Refusal(
+            f"The script of {folder.path} has not called stop_requested(), so it cannot be told to save. "
+            "End it with Ctrl-C or scancel."
+        )
     if state == "running":
         say("Waiting for the run to stop at its next step boundary. It will, even if you end this wait.")
         stop_run(folder)

@@ -42,6 +42,7 @@ _OWNED = {
     "scheduler": "Use optimizer.schedule.",
     "activation_checkpointing": "Use parallel.recompute.",
     f"{ZERO}stage": "Use parallel.zero.",
+    f"{ZERO}zero_hpz_partition_size": "Use parallel.node_copy.",
     f"{ZERO}offload_optimizer.device": "Use parallel.offload.",
     f"{ZERO}offload_param.device": "Use parallel.offload.",
 }

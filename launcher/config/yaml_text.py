@@ -59,7 +59,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         values = _load(content)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise Refusal(f"{path}{line}: {error.problem}. Mend the YAML; quote text that holds `*` or `: `.") from None
+        unseen = b"\t" in content or "\N{NO-BREAK SPACE}".encode() in content
+        remedy = "turn its tabs and no-break spaces into plain ones" if unseen else "quote text that holds `*` or `: `"
+        raise Refusal(f"{path}{line}: {error.problem}. Mend the YAML; {remedy}.") from None
     except yaml.reader.ReaderError as error:
         raise Refusal(f"{path} is not UTF-8 text ({error.reason}, at {error.position}). Save it as UTF-8.") from None
     if not isinstance(values, dict | None):

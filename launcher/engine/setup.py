@@ -15,7 +15,7 @@ def join_ranks(device_type: str, timeout_s: float) -> torch.device:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it would repeat each skipped step on every rank
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # its calls, not the user's
+    hide_deprecations()
     if device_type == "cpu":
         device = torch.device("cpu")
         mend_cpu_accelerator()
@@ -27,6 +27,10 @@ def join_ranks(device_type: str, timeout_s: float) -> torch.device:
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s))
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
     return device
+
+
+def hide_deprecations() -> None:
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # its calls, not the user's
 
 
 def mend_cpu_accelerator() -> None:

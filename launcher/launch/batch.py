@@ -12,7 +12,7 @@ from launcher.launch.interrupts import catch_interrupts
 from launcher.launch.node import Rendezvous, run_node
 from launcher.launch.relay import Relay
 from launcher.launch.status import AT_REST, last_change
-from launcher.launch.verdict import Ending, judge, saved_step
+from launcher.launch.verdict import Ending, judge, saved_step, settle_script
 from launcher.render.sbatch import NOTHING_TO_DO, REQUEUE
 from launcher.run_folder import RunFolder
 
@@ -34,6 +34,11 @@ def begin(folder: RunFolder) -> int:
             folder.log_event("stop", step=saved_step(folder))
         folder.clear_stop()
         return NOTHING_TO_DO
+    if folder.attempt() and not folder.can_stop() and not folder.read_config().cluster.max_restarts:
+        raise Refusal(
+            f"Job {job_id} has run before, and its script might begin anew over its own checkpoints. "
+            "Launch it again, with the arguments that make it resume."
+        )
     if nodes != (planned := folder.read_config().cluster.nodes):
         raise Refusal(
             f"Job {job_id} has {nodes} nodes, but the plan is for {planned}. "
@@ -61,6 +66,8 @@ def end(folder: RunFolder, status: str, queue: str) -> int:
     if int(status):
         failure = first_error(folder) or f"srun ended with status {status}. See {folder.logs_path}/torchrun*.log."
     state, _, reason = queue.partition(" ")
+    if folder.is_scripts() and not failure:
+        settle_script(folder, interrupted=state != "RUNNING")
     ending = Ending(
         failure=failure and gist(failure),
         saved=saved_step(folder),
@@ -68,7 +75,7 @@ def end(folder: RunFolder, status: str, queue: str) -> int:
         paused=folder.pause_path.exists(),
         state=state,
         out_of_time=reason == "TimeLimit",
-        can_requeue=not attached,
+        can_requeue=not attached and folder.can_stop(),
     )
     verdict = judge(ending, folder.read_events(), folder.read_config().cluster.max_restarts)
     if verdict.event:

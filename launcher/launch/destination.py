@@ -22,6 +22,8 @@ def check_vacant(folder: RunFolder, key: str = "run.dir") -> None:
         raise Refusal(f"{key}: {folder.path} holds an earlier examination. Choose another folder, or delete that one.")
     if folder.holds_run():
         state = "is in use by a run" if folder.in_use() else "already holds a run"
+        if folder.is_scripts():
+            raise Refusal(f"{key}: {folder.path} {state}. Choose another folder.")
         raise Refusal(
             f"{key}: {folder.path} {state}. Choose another folder, or go on with that run once it is at rest: "
             f"halfstep resume {shlex.quote(str(folder.path))}"

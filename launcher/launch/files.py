@@ -3,7 +3,7 @@
 import platform
 import secrets
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -13,10 +13,12 @@ from launcher.data.corpora import stored_corpora
 from launcher.data.tokenizer import load_tokenizer
 from launcher.launch.job import Job
 from launcher.launch.request import for_later_launches
+from launcher.launch.script_request import names_model
 from launcher.launch.scripts import write_scripts
 from launcher.model.source import copy_generation_config
 from launcher.render.accelerate import accelerate_config
 from launcher.render.deepspeed import deepspeed_config
+from launcher.render.script import script_deepspeed_config, script_plan_json
 from launcher.render.summary import plan_json
 from launcher.run_folder import RunFolder
 
@@ -36,12 +38,18 @@ def write_job(folder: RunFolder, job: Job) -> None:
 def write_worker_files(folder: RunFolder, job: Job) -> None:
     # Checked as the workers will check it, since the folder's path has not been through the schema.
     config = from_dict(to_dict(replace(job.config, run=replace(job.config.run, dir=str(folder.path)))))
-    _write_model(folder, job)
+    if job.script:
+        knows_model = names_model(job.request.asked)
+        plan, settings = script_plan_json(job.plan, knows_model), script_deepspeed_config(job.plan, knows_model)
+        folder.write_json(folder.script_path, asdict(job.script))
+    else:
+        plan, settings = plan_json(job.plan), deepspeed_config(job.plan)
+        _write_model(folder, job)
     folder.write_config(config)
-    folder.write_json(folder.plan_path, plan_json(job.plan))
+    folder.write_json(folder.plan_path, plan)
     if job.reference:
         folder.write_json(folder.reference_path, plan_json(job.reference))
-    folder.write_json(folder.deepspeed_path, deepspeed_config(job.plan))
+    folder.write_json(folder.deepspeed_path, settings)
     folder.write_yaml(folder.accelerate_path, accelerate_config(job.plan, folder.deepspeed_path))
     folder.write_json(folder.provenance_path, _provenance(folder, job))
     folder.write_overrides(job.request.overrides, for_later_launches(job.request.asked))
@@ -77,6 +85,6 @@ def _provenance(folder: RunFolder, job: Job) -> dict[str, Any]:
         "wandb_run_id": before.get("wandb_run_id") or secrets.token_hex(6),
         "model": {"source": model.source, "revision": model.revision, "architecture": job.plan.shape.architecture},
         **(corpora.stored() if corpora else {"corpus": None}),
-        **({} if job.corpora else {"corpus_pending": True}),
+        **({} if job.corpora or job.script else {"corpus_pending": True}),
         "versions": package_versions(),
     }

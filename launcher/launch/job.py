@@ -22,7 +22,7 @@ from launcher.model.pretrained import fetch
 from launcher.model.source import load_config
 from launcher.plan.plan import Plan
 from launcher.plan.planner import make_plan
-from launcher.run_folder import RunFolder
+from launcher.run_folder import RunFolder, Script
 
 LARGE_CORPUS_BYTES = 100_000_000
 
@@ -38,6 +38,8 @@ class Job:
     """The text that such a job has to read."""
     reference: Plan | None = None
     """Only for `doctor`: the same job in FP32."""
+    script: Script | None = None
+    """Only for `launch`."""
 
     @property
     def config(self) -> Config:

@@ -7,6 +7,7 @@ from launcher.launch.blame import first_error, gist
 from launcher.launch.interrupts import STOPPING, Interrupts
 from launcher.launch.node import Rendezvous, run_node, torchrun_log
 from launcher.launch.relay import Relay
+from launcher.launch.verdict import settle_script
 from launcher.run_folder import RunFolder
 
 
@@ -30,6 +31,8 @@ def run_local(folder: RunFolder, interrupts: Interrupts, rendezvous: Rendezvous 
         relay.say(f"Starting again: restart {restarts} of {most}.")
         folder.log_event("restart", error=gist(failure))
         folder.clear_errors()
+    if failure is None and folder.is_scripts():
+        settle_script(folder, interrupted=interrupts.stop)
     folder.clear_stop()
     return RunFailure(failure) if failure else None
 

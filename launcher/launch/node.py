@@ -107,7 +107,10 @@ def _supervise(
         relay.pump(pipe, POLL_S)
         if interrupts.stop and not stopping:
             stopping = True
-            request_stop()
+            if folder.can_stop():
+                request_stop()
+            else:
+                _terminate_workers(torchrun)
         now = time.monotonic()
         if failed_at is None and now - looked_at > LOOK_S:
             looked_at, failed_at = now, now if folder.read_errors() else None
@@ -118,6 +121,16 @@ def _supervise(
     # Not until the end of the pipe: a worker's own child, such as W&B's service, may still hold it open.
     while not interrupts.abort and relay.pump(pipe, 0):
         pass
+
+
+def _terminate_workers(torchrun: subprocess.Popen[bytes]) -> None:
+    """As torchrun would, for a script that knows no other way to be stopped."""
+    with suppress(psutil.NoSuchProcess):
+        workers = psutil.Process(torchrun.pid).children()
+        if not workers:  # it has yet to start them
+            torchrun.kill()
+        for worker in workers:
+            worker.terminate()
 
 
 def _kill_workers(torchrun: subprocess.Popen[bytes]) -> bool:

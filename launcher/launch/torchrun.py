@@ -26,8 +26,8 @@ def main(parent_pid: int, folder: RunFolder, options: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
 
-    module = "launcher.doctor" if folder.is_doctors() else "launcher.train"
-    worker = [*python_module("launcher.launch.tether"), str(os.getpid()), *python_module(module)]
+    package = "doctor" if folder.is_doctors() else "script" if folder.is_scripts() else "train"
+    worker = [*python_module("launcher.launch.tether"), str(os.getpid()), *python_module(f"launcher.{package}")]
     try:
         run(parse_args([*options, "--signals-to-handle=SIGQUIT", "--no-python", *worker, str(folder.path)]))
     except ChildFailedError as error:

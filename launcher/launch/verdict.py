@@ -34,7 +34,15 @@ class Verdict:
     fields: dict[str, Any] = field(default_factory=dict)
 
 
+def settle_script(folder: RunFolder, interrupted: bool) -> None:
+    """Once every rank of a script has exited with 0. Its rank 0 alone cannot tell that the run has finished."""
+    last: dict[str, Any] = next((event for event in reversed(folder.read_events()) if event["kind"] == "exit"), {})
+    folder.log_event("stop" if interrupted or last.get("stopped") else "finish", step=last.get("step", 0))
+
+
 def saved_step(folder: RunFolder) -> int:
+    if folder.is_scripts():  # which saves in its own way when it is told to stop
+        return max((event["step"] for event in folder.read_events() if event["kind"] == "stop"), default=0)
     return max((checkpoint.step for checkpoint in list_checkpoints(folder.checkpoints_path)), default=0)
 
 

@@ -35,6 +35,7 @@ def fp32(layer_class: LayerClass) -> LayerClass:
     def forward_in_fp32(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return forwards.in_fp32(self, partial(forward, self), None, True, *args, **kwargs)
 
+    vars(forward_in_fp32)["in_fp32"] = True
     layer_class.forward = forward_in_fp32
     return layer_class
 
@@ -149,6 +150,11 @@ class _Wrapped:
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.wrapper(self.module, self.inner, *self.settings, *args, **kwargs)
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether `keep_in_fp32` or `@fp32` has given it its forward."""
+    return isinstance(getattr(module.forward, "__self__", None), _Wrapped) or hasattr(module.forward, "in_fp32")
 
 
 def _wrap(module: nn.Module, wrapper: forwards.Forward, *settings: object) -> None:

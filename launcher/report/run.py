@@ -49,6 +49,8 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     try:
         folders = list({path.resolve(): RunFolder(os.path.normpath(path.absolute())) for path in paths}.values())
         for folder in folders:
+            if folder.is_scripts():
+                raise Refusal(f"{folder.path} holds a script's run, which has no metrics. Name a run of `train`.")
             if not folder.metrics_path.is_file():
                 folder.require_run()
         shared = os.path.commonpath([folder.path.parent for folder in folders])

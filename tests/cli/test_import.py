@@ -173,6 +173,7 @@ def test_a_file_as_people_save_it_gives_the_same_recipe(halfstep, name, encoding
         pytest.param("a.json", '{"a":' * 21 + "1" + "}" * 21, "nests deeper", id="deep"),
         pytest.param("a.json", "[" * 30_000, "nests deeper", id="very deep"),
         pytest.param("a.json", " " * 70_000, "larger than 64 KiB", id="large"),
+        ("a.yaml", "distributed_type:\xa0DEEPSPEED\nnum_processes: 2", "no-break spaces"),
         ("a.yaml", "distributed_type: FSDP", "not FSDP"),
         ("a.yaml", "distributed_type: MULTI_GPU\nnum_machines: 2\nnum_processes: 3", "multiple of num_machines"),
     ],

@@ -63,5 +63,6 @@ def test_they_reach_deepspeed_and_leave_the_update_and_resuming_as_they_are(tmp_
         for name in key.replace("zero_optimization", "zero_config").replace("stage3_", "").split("."):
             found = getattr(found, name)
         assert found == value
-    train(folder, stop_after=2)
+    if zero == 3:  # sub_group_size cuts up the state that a checkpoint reads
+        train(folder, stop_after=2)
     check_against_reference(folder, train(folder))

@@ -33,6 +33,7 @@ _DROPPED = {
         *("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "comms_logger"),
     ),
     "halfstep sets it as the optimizer needs": ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
+    "The plan chooses parallel.node_copy, which is this with a node's ranks": (f"{ZERO}zero_hpz_partition_size",),
     "Inputs are cast where they need it": ("fp16.auto_cast",),
     "The block turns nothing on by itself. parallel.recompute does": ("activation_checkpointing",),
 }

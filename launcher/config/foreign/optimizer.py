@@ -7,7 +7,7 @@ _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR
 
 
 def import_optimizer(file: Ledger) -> None:
-    kind = str(file.get("optimizer.type", "AdamW"))
+    kind = str(file.get("optimizer.type", "AdamW")).strip()
     if kind.lower() not in ("adam", "adamw"):
         file.draft.checks.append(f"The optimizer was {kind}. `train` has only AdamW: choose optimizer.lr for it.")
         file.drop("`train` has only AdamW. Under `launch` the script keeps its own optimizer", "optimizer", "scheduler")

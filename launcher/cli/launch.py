@@ -1,0 +1,70 @@
+"""`halfstep launch`."""
+
+import shlex
+import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from launcher.cli.options import AsJson, ConfigDirs, Overrides
+from launcher.cli.output import print_status, say, table
+from launcher.cli.train import join_node_0
+from launcher.errors import Refusal
+
+ScriptPath = Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Trainer, Accelerate or DeepSpeed script.")]
+
+
+class WithScriptArguments(TyperCommand):
+    """Keeps what follows `--` apart. The parser would drop the mark, and take the rest for overrides."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        ctx.meta["script_arguments"] = args[cut + 1 :]
+        return super().parse_args(ctx, args[:cut])
+
+
+def launch(
+    context: typer.Context,
+    path: ScriptPath,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    config_dirs: ConfigDirs = None,
+) -> None:
+    """Run your own script under a recipe's ZeRO and precision. Its arguments follow `--`."""
+    from launcher.launch.by_hand import follows
+    from launcher.launch.destination import dated_folders, named_folders
+    from launcher.launch.script_request import names_model, read_script, script_request
+    from launcher.run_folder import RunFolder
+
+    script = read_script(path, context.meta["script_arguments"])
+    request = script_request(overrides or [], config_dirs or [])
+    asked = request.asked
+    if asked.cluster.kind == "torchrun" and asked.run.dir is None:
+        raise Refusal("run.dir: under cluster=torchrun the nodes must agree on it. Name a folder that they share.")
+    if follows(asked):
+        return join_node_0(asked, RunFolder(str(asked.run.dir)), as_json)
+    folders = named_folders([asked], sweep=False)
+
+    from launcher.launch.script_job import check_script_job, plan_script
+    from launcher.launch.start import start_run
+    from launcher.launch.status import read_status
+    from launcher.render.script import script_rows
+
+    with redirect_stdout(sys.stderr):
+        job = plan_script(request, script)
+        command = ("script", shlex.join([script.path, *script.arguments]))
+        say(table([command, *script_rows(job.plan, names_model(asked))]))
+        for warning in job.plan.warnings:
+            say(f"warning: {warning}")
+        check_script_job(job)
+    (folder,) = folders or dated_folders(1, sweep=False)
+    say(f"Run folder: {folder.path}")
+    failure = start_run(job, folder).failure
+    status = read_status(folder)
+    print_status(status if as_json else replace(status, error=None), as_json)  # the error itself comes once, last
+    if failure:
+        raise failure

@@ -1,0 +1,20 @@
+"""Patches the libraries before the script imports them. tests/script runs each patch on real ranks."""
+
+from launcher.engine.setup import hide_deprecations, mend_cpu_accelerator
+from launcher.engine.shim.initialize import patch_deepspeed
+from launcher.engine.shim.recipe import Shim
+from launcher.engine.shim.trainers import patch_accelerate, patch_trainer
+from launcher.precision.tf32 import set_tf32
+from launcher.run_folder import RunFolder
+
+
+def install_shim(folder: RunFolder) -> Shim:
+    shim = Shim(folder)
+    if shim.config.hardware.device == "cpu":
+        mend_cpu_accelerator()
+    hide_deprecations()
+    set_tf32(shim.precision == "tf32")
+    patch_deepspeed(shim)
+    patch_accelerate(shim)
+    patch_trainer(shim)
+    return shim

@@ -1,0 +1,43 @@
+"""The recipe's FP32 layers, on a model that halfstep did not build."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.config.schema import PrecisionConfig
+from launcher.precision.casting import DTYPES, HALF, cast
+from launcher.precision.fallback import is_wrapped, keep_in_fp32
+from launcher.precision.roles import ROLES
+
+_ONE_TYPE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm)
+"""Layers that fail unless input and weight have the same type."""
+
+
+def prepare_layers(model: nn.Module, precision: PrecisionConfig, trains: bool) -> dict[str, list[str]]:
+    """Returns the modules that each role or glob named. Those name parts of the trained model only."""
+    dtype = DTYPES[precision.format]
+    from_transformers = hasattr(model, "get_output_embeddings")
+    layers = precision.fp32_layers
+    if layers == "auto":
+        chose_its_own = any(map(is_wrapped, model.modules()))
+        layers = _usual_layers(model, from_transformers) if dtype in HALF and not chose_its_own else ()
+    layers = (*layers, *precision.extra_fp32_layers)
+    named = keep_in_fp32(model, layers, dtype=dtype) if layers and trains else {}
+    if not from_transformers:  # the script may feed it floats of the type that it was written for
+        for module in model.modules():
+            if isinstance(module, _ONE_TYPE):
+                module.register_forward_pre_hook(_match_weight)
+    return named
+
+
+def _usual_layers(model: nn.Module, from_transformers: bool) -> tuple[str, ...]:
+    if from_transformers:  # only there are the roles certain
+        return tuple(role for role in ("norm", "head") if ROLES[role](model))
+    # DeepSpeed leaves running statistics in FP32, and a batch norm fails on them beside 16-bit weights.
+    return ("norm",) if any(hasattr(module, "running_mean") for module in model.modules()) else ()
+
+
+def _match_weight(module: nn.Module, args: Any) -> Any:
+    weight = module.weight
+    return cast(args, weight.dtype) if isinstance(weight, torch.Tensor) and not is_wrapped(module) else None

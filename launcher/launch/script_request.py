@@ -1,0 +1,75 @@
+"""What `launch` was asked for. The script owns most of a job, so most settings do not apply. Imports no torch."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.config.compose import compose
+from launcher.config.files import from_dict, to_dict
+from launcher.config.overrides import parse_override
+from launcher.config.schema import Config
+from launcher.config.tree import leaves, put
+from launcher.errors import Refusal
+from launcher.launch.request import Request
+from launcher.run_folder import Script
+
+log = logging.getLogger(__name__)
+
+_SECTIONS = ("recipe", "model", "precision", "hardware", "cluster", "run", "deepspeed")
+_APPLY = (*_SECTIONS, "parallel.zero", "parallel.offload", "optimizer.clip")
+_DESCRIBE = ("data.seq_len", "train.micro_batch", "parallel.recompute")
+"""Beside a model, these tell the plan what the script does."""
+
+
+def read_script(path: Path, arguments: Sequence[str]) -> Script:
+    try:
+        compile(path.read_bytes(), path, "exec", dont_inherit=True)
+    except OSError as error:
+        raise Refusal(
+            f"{path} cannot be read ({error.strerror}). Write `halfstep launch SCRIPT.py OVERRIDES -- ARGS`."
+        ) from None
+    except (SyntaxError, ValueError) as error:
+        raise Refusal(f"{path} is not valid Python: {error}. Mend it, or name the script that it starts.") from None
+    return Script(str(path.absolute()), list(arguments), str(Path.cwd()))
+
+
+def script_request(overrides: Sequence[str], config_dirs: Sequence[Path]) -> Request:
+    try:
+        typed = [parse_override(text) for text in overrides]
+    except Refusal as error:
+        raise Refusal(f"{error} The script's own arguments go after `--`.") from None
+    asked, default = compose(overrides, config_dirs), compose([])
+    applying = (*_APPLY, *(_DESCRIBE if names_model(asked) else ()))
+    keys = [key for item in typed for key, _ in leaves({item.key: item.value}) if key != "parallel"]
+    for key in keys:
+        if not _is_among(key, applying):
+            remedy = "name the script's model too, with model=" if key in _DESCRIBE else "give it its own after `--`"
+            raise Refusal(f"{key} does nothing under `launch`, where the script decides it. Remove it, or {remedy}.")
+    if asked.precision.fp32_storage:
+        raise Refusal("precision.fp32_storage needs the model's weights by name, so `launch` lacks it. Remove it.")
+
+    tree, idle = to_dict(default), []
+    usual = [*leaves(tree), *leaves(to_dict(Config()))]
+    del tree["model"], tree["hardware"]
+    for key, value in leaves(to_dict(asked)):
+        if _is_among(key, applying):
+            put(tree, key, value)
+        elif (key, value) not in usual:
+            idle.append(key)
+    if idle:
+        log.warning(f"The script decides these, so their values in the recipe do nothing: {', '.join(idle)}.")
+    if "cluster.max_restarts" not in keys:  # a script that begins anew would write over its own checkpoints
+        put(tree, "cluster.max_restarts", 0)
+    config = from_dict(tree)
+    config = replace(config, checkpoint=replace(config.checkpoint, enabled=False))
+    return Request(tuple(overrides), tuple(config_dirs), replace(config, wandb=replace(config.wandb, mode="disabled")))
+
+
+def names_model(config: Config) -> bool:
+    """Whether the plan has been told the script's model."""
+    return config.model != compose([]).model
+
+
+def _is_among(key: str, names: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") for name in names)

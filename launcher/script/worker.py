@@ -1,0 +1,59 @@
+"""Runs a user's script on this rank as Python would, with the recipe put in force first."""
+
+import logging
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+from launcher.run_folder import RunFolder, Script
+from launcher.script.stopping import listener
+from launcher.train.failure import die
+
+log = logging.getLogger("launcher")
+
+
+def run_script(folder: RunFolder) -> None:
+    rank = int(os.environ["RANK"])
+    log.addHandler(logging.StreamHandler(sys.stderr))
+    log.setLevel(logging.INFO if rank == 0 else logging.ERROR)
+    log.propagate = False
+    try:
+        run(folder, rank)
+    except Exception as error:
+        die(folder, rank, error)
+
+
+def run(folder: RunFolder, rank: int) -> None:
+    script, device = folder.read_script(), folder.read_config().hardware.device
+    os.environ["DS_ACCELERATOR"] = device  # read on import
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Accelerate would take a GPU if it saw one
+    if rank == 0:
+        folder.log_event("start", step=0)
+
+    from launcher.engine.shim.install import install_shim
+
+    shim = install_shim(folder)
+    listener.folder = folder
+    _as_main(script)
+    if rank == 0:
+        if shim.engine is None:
+            log.warning("warning: The script built no DeepSpeed engine to train with, so the recipe was not in force.")
+        folder.log_event("exit", step=shim.engine.global_steps if shim.engine else 0, stopped=listener.stopping)
+
+
+def _as_main(script: Script) -> None:
+    path = Path(script.path)
+    os.chdir(script.working_dir)
+    sys.path.insert(0, str(path.resolve().parent))
+    # DeepSpeed's own launcher passes it, and a script that goes without takes itself for the only rank.
+    option = re.search(rb"""add_argument\(\s*["'](--local[-_]rank)["']""", path.read_bytes())
+    local_rank = [f"{option[1].decode()}={os.environ['LOCAL_RANK']}"] if option else []
+    sys.argv = [script.path, *local_rank, *script.arguments]
+    try:
+        runpy.run_path(script.path, run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise

@@ -1,0 +1,82 @@
+"""`halfstep launch` itself: what it refuses, what it writes, and how a script ends."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from launcher.launch.script_job import plan_script
+from launcher.launch.script_request import read_script, script_request
+from launcher.run_folder import RunFolder
+
+ARGUMENTS = ["a b", "precision=x", "--json", "--", "$(é)", ""]
+# Rank 1 signals the launcher, as `timeout` would.
+DEAF = """
+import json, os, psutil, signal, sys, time
+
+if os.environ["RANK"] == "1":
+    json.dump([__name__, *sys.argv[1:]], open("seen.json", "w"))
+    psutil.Process().parents()[1].send_signal(signal.SIGTERM)
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "mine.py").write_text(DEAF)
+    return tmp_path / "mine.py"
+
+
+def test_a_script_gets_its_arguments_as_typed_and_sigterm_if_it_never_asks(halfstep, script):
+    result = halfstep("launch", "mine.py", "cluster.gpus_per_node=2", "run.dir=run", "--json", "--", *ARGUMENTS)
+    assert json.loads(Path("seen.json").read_text()) == ["__main__", *ARGUMENTS]
+    assert (result.status, json.loads(result.out)["state"]) == (1, "failed") and "SIGTERM" in result.err
+    assert "Launch it again" in halfstep("resume", "run").refusal
+    assert "no metrics" in halfstep("report", "run").refusal
+    with RunFolder("run").lock():
+        assert "has not called stop_requested" in halfstep("stop", "run").refusal
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["missing.py"], "missing.py cannot be read"),
+        (["start.sh"], "start.sh is not valid Python"),
+        (["mine.py", "out"], "go after `--`"),
+        (["mine.py", "optimizer.lr=1e-4"], "optimizer.lr does nothing under `launch`"),
+        (["mine.py", "train.micro_batch=4"], "name the script's model too"),
+        (["mine.py", "precision=fp8"], "needs halfstep's own loop"),
+        (["mine.py", "precision=bf16", "precision.fp32_storage=true"], "fp32_storage"),
+        (["mine.py", "cluster.nodes=2"], "one machine only"),
+    ],
+)
+def test_refusals_leave_no_folder(halfstep, script, arguments, cause):
+    Path("start.sh").write_text("python mine.py --lr $LR")
+    assert cause in halfstep("launch", *arguments).refusal and not Path("runs").exists()
+
+
+def test_a_recipes_other_settings_are_listed_and_raw_keys_reach_the_file(halfstep, launched, script):
+    Path("recipes").mkdir()
+    layers = "precision.extra_fp32_layers=[its.own]"
+    raw = "deepspeed.zero_optimization.reduce_bucket_size: 2e8"
+    Path("recipes/r.yaml").write_text(f"precision: bf16\ntrain.global_batch: 7\ncluster.max_restarts: 3\n{raw}")
+    result = halfstep("launch", script, "recipe=r", "--config-dir=.", layers, "parallel=zero2")
+    assert result.status == 0 and "do nothing: train.global_batch." in result.err
+    settings, config = json.loads(launched[0].deepspeed_path.read_text()), launched[0].read_config()
+    assert settings["bf16"]["enabled"] and settings["train_micro_batch_size_per_gpu"] == "auto"
+    assert settings["zero_optimization"]["reduce_bucket_size"] == 2 * 10**8
+    assert "allgather_bucket_size" not in settings["zero_optimization"]
+    assert (config.precision.extra_fp32_layers, config.cluster.max_restarts) == (("its.own",), 0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "precision", "zero"),
+    [
+        (["hardware=h100-80g"], "bf16", 2),
+        (["hardware=v100-32g", "parallel.offload=all"], "fp16", 3),
+        (["hardware=h100-80g", "model=llama-70b", "cluster.nodes=4", "data.seq_len=2048"], "bf16", 3),
+    ],
+)
+def test_auto_with_and_without_the_model(script, overrides, precision, zero):
+    plan = plan_script(script_request(overrides, []), read_script(script, [])).plan
+    assert (plan.precision, plan.zero) == (precision, zero)
