@@ -28,6 +28,10 @@ def test_train_takes_what_tokenize_prints(halfstep, launched):
     ("arguments", "message"),
     [
         ("*.jsonl --out out", "line 1: the record has no field 'text'; its fields are ['body']. Set --text-field"),
+        (
+            "*.jsonl --out out --text-field body --prompt-field q",
+            "no field 'q'; its fields are ['body']. Set --prompt-",
+        ),
         ("missing --out out", "error: no files at"),
         ("*.jsonl --out .", "--out: . is a folder"),
         ("*.jsonl --out empty.txt/out", "--out: cannot write"),
