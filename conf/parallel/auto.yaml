@@ -2,4 +2,6 @@
 zero: auto
 offload: auto
 recompute: auto
+tensor: auto
+sequence: auto
 node_copy: auto

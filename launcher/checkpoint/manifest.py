@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ import xxhash
 from launcher.errors import Refusal
 from launcher.json_files import dumps, write_atomically
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. It adds `strips`, and a checkpoint that has none is still written as format 1."""
 MANIFEST = "manifest.json"
 MASTER = "master"
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -43,6 +44,8 @@ class Manifest:
     files: list[ShardFile]
     training: dict[str, Any]
     """What the loop needs beside tensors: its place in the data and the schedule, the seed, and the loss scaler."""
+    strips: dict[str, int] = field(default_factory=dict)
+    """The matrices that are flattened as several strips of columns, one after another."""
 
     @property
     def bytes(self) -> int:
@@ -55,7 +58,10 @@ class DamagedManifest(Exception):
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = json.loads(dumps(asdict(manifest)))
-    write_atomically(folder / MANIFEST, dumps({"format": FORMAT, **content, "checksum": _checksum(content)}))
+    if not manifest.strips:
+        del content["strips"]
+    version = 2 if manifest.strips else 1
+    write_atomically(folder / MANIFEST, dumps({"format": version, **content, "checksum": _checksum(content)}))
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -49,7 +49,7 @@ class CheckpointWriter:
         """Returns once this rank's state is copied. Every rank passes a slice, maybe empty, of every parameter."""
         self.wait()
         self._prunes = prunes
-        held = [piece for piece in slices if piece.stop > piece.start]
+        held = [piece for piece in slices if piece.stop > piece.start and not piece.is_copy]
         tensors = {f"{k}/{p.name}": t.detach().to("cpu", copy=True) for p in held for k, t in p.tensors.items()}
         manifest = Manifest(
             step=step,
@@ -59,6 +59,7 @@ class CheckpointWriter:
             buffers={piece.name: list(piece.shape) for piece in slices if BUFFER in piece.tensors},
             files=[],
             training=training,
+            strips={piece.name: piece.strips for piece in slices if piece.strips > 1},
         )
         ranges = {piece.name: [piece.start, piece.stop] for piece in held}
         self._pending = self._thread.submit(self._write, manifest, tensors, ranges)

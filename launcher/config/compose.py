@@ -54,6 +54,7 @@ def compose(overrides: Sequence[str], config_dirs: Sequence[Path] = (), base: Co
         _lay_settings(tree, [item for item in recipe_settings if item.key == "cluster.nodes"]),
         _lay_settings(tree, settings),
     ]
+    _keep_a_named_stage_plain(tree, set().union(*layers[1:]))
     if RECIPE in chosen:
         tree[RECIPE] = chosen[RECIPE]
     interpolate(tree, stored)
@@ -81,6 +82,15 @@ def _read_profile(name: str, config_dirs: Sequence[Path]) -> HardwareConfig:
     tree = {"hardware": values["hardware"]}
     interpolate(tree, stored={})
     return from_dict(tree).hardware
+
+
+def _keep_a_named_stage_plain(tree: Tree, given: set[str]) -> None:
+    """As with `parallel=zero3`, the plan then adds nothing to the stage unless it is asked to."""
+    parallel = tree.get("parallel", {})
+    if "parallel.zero" in given and parallel.get("zero") != "auto":
+        for name in ("tensor", "sequence", "node_copy"):
+            if parallel.get(name) == "auto" and f"parallel.{name}" not in given:
+                del parallel[name]
 
 
 def _lay_groups(tree: Tree, groups: Tree) -> set[str]:

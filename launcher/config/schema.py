@@ -80,6 +80,10 @@ class ParallelConfig:
     """What lives in host memory: `none`, the `optimizer`, or `all` (the weights too, ZeRO-3 only)."""
     recompute: bool | Auto = "auto"
     """Keep only each block's input, and compute its activations again in the backward pass."""
+    tensor: Count | Auto = 1
+    """GPUs of one node that share out each block's weights, and take the same sequences."""
+    sequence: Count | Auto = 1
+    """GPUs, or tensor groups, that share out each sequence's tokens."""
     node_copy: bool | Auto = False
     """Under ZeRO-3 each node keeps a copy of the working weights, so that they cross the network once a step."""
     pipeline: Count = 1
@@ -217,7 +221,7 @@ class TrainConfig:
     global_batch: Count = 16
     """Sequences in one optimizer step, over all ranks."""
     micro_batch: Count | Auto = "auto"
-    """Sequences that one rank takes through the model at once."""
+    """Sequences that one rank, or one group that splits them, takes through the model at once."""
     seed: Annotated[int, Interval(ge=0, le=2**32 - 1)] = 0
     """Fixes the initial weights, the sample order and dropout."""
     fast_path: bool | Auto = "auto"

@@ -7,26 +7,28 @@ from transformers import PreTrainedConfig
 from launcher.config.hardware import Format
 from launcher.config.schema import Config, LossScaleConfig, PrecisionConfig
 from launcher.model.describe import describe
-from launcher.plan.layout import KEYS, asked, with_settings
+from launcher.plan.layout import KEYS, SPLIT_KEYS, asked, with_settings
 from launcher.plan.plan import Plan
 from launcher.plan.planner import make_plan
 from launcher.plan.recipe import has_format
 
 _WIDER: tuple[Format, ...] = ("bf16", "tf32", "fp32")
+# The splits stay, since each rank compares its own tokens and its own part of the weights between trials.
+_FREE_KEYS = [key for key in KEYS if key not in SPLIT_KEYS]
 
 
 def plan_reference(plan: Plan, model_config: PreTrainedConfig) -> Plan:
     """The job in FP32, in whatever layout fits: the steps' batches do not depend on it."""
     if plan.precision == "fp32":
         return plan
-    config = with_settings(plan.config, dict.fromkeys(KEYS, "auto"))
+    config = with_settings(plan.config, dict.fromkeys(_FREE_KEYS, "auto"))
     config = replace(config, precision=PrecisionConfig(format="fp32"))
     return make_plan(config, describe(config, model_config))
 
 
 def plan_recipe(plan: Plan, typed: Config, recipe: PrecisionConfig, model_config: PreTrainedConfig) -> Plan:
     """What `train` would plan with `recipe`. `typed` is the job with every `auto` intact."""
-    config = with_settings(plan.config, {key: asked(typed, key) for key in KEYS})
+    config = with_settings(plan.config, {key: asked(typed, key) for key in _FREE_KEYS})
     config = replace(config, precision=recipe)
     return make_plan(config, describe(config, model_config))
 

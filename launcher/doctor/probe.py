@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from launcher.checkpoint.manifest import MASTER
 from launcher.doctor.stepping import Stepper
+from launcher.model.split import cut_dim
 from launcher.precision.statistics import LayerStatistics, Statistics
 from launcher.track.metrics import StepMetrics
 from launcher.train.job import Job
@@ -74,7 +75,7 @@ def take_probe(stepper: Stepper) -> Probe | None:
 
     summed = torch.cat(list(samples.values()))
     dist.all_reduce(summed)
-    parts = (summed.double().cpu() / (row.loss_scale * job.ranks.world_size)).split([*map(len, samples.values())])
+    parts = (summed.double().cpu() / (row.loss_scale * job.plan.zero_ranks)).split([*map(len, samples.values())])
     modules: dict[str, list[torch.Tensor]] = {}
     for name, part in zip(samples, parts, strict=True):
         modules.setdefault(name.rpartition(".")[0], []).append(part)
@@ -121,11 +122,13 @@ def measure_distance(job: Job, probe: Probe, exact: Probe) -> Distance:
 @contextmanager
 def _sampling(job: Job, samples: dict[str, torch.Tensor]) -> Iterator[None]:
     with ExitStack() as hooks:
-        sizes = {piece.name: math.prod(piece.shape) for piece in job.engine.slices()}
+        sizes, parts = {piece.name: math.prod(piece.shape) for piece in job.engine.slices()}, job.plan.tensor
         for name, parameter in job.engine.model.named_parameters():
-            places = _places(sizes[name]).to(job.engine.device)
-            samples[name] = torch.zeros(len(places), device=job.engine.device)
-            hooks.enter_context(parameter.register_hook(partial(_add_sample, samples[name], places)))
+            size = sizes[name] // parts if parts > 1 and cut_dim(name) is not None else sizes[name]
+            places = _places(size, SAMPLED_ELEMENTS // parts).to(job.engine.device)
+            samples[name] = torch.zeros(parts * len(places), device=job.engine.device)
+            own = samples[name].view(parts, -1)[job.ranks.rank % parts]  # each rank of a tensor group fills a part
+            hooks.enter_context(parameter.register_hook(partial(_add_sample, own, places)))
         yield
 
 
@@ -135,10 +138,10 @@ def _add_sample(total: torch.Tensor, places: torch.Tensor, gradient: torch.Tenso
 
 
 @cache
-def _places(size: int) -> torch.Tensor:
-    if size <= SAMPLED_ELEMENTS:
+def _places(size: int, most: int) -> torch.Tensor:
+    if size <= most:
         return torch.arange(size)
-    return torch.randint(size, (SAMPLED_ELEMENTS,), generator=torch.Generator().manual_seed(0))
+    return torch.randint(size, (most,), generator=torch.Generator().manual_seed(0))
 
 
 def _log_probabilities(stepper: Stepper) -> torch.Tensor:

@@ -1,21 +1,23 @@
 """Builds the model, its optimizer and DeepSpeed's engine around them."""
 
 from contextlib import redirect_stdout
+from functools import partial
 from io import StringIO
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.runtime.fp16.loss_scaler import LossScaler
-from deepspeed.utils import groups as deepspeed_groups
 from deepspeed.utils import set_z3_leaf_modules
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from launcher.engine.engine import Engine
+from launcher.engine.groups import forget_groups, mark_cut_parameters, parallelism_unit
 from launcher.engine.state import create_adam_state
 from launcher.model.build import build_model
 from launcher.model.prepare import prepare_model
+from launcher.model.split import connect_ranks, cut_layers
 from launcher.plan.plan import Plan
 from launcher.precision.casting import DTYPES
 from launcher.precision.roles import find_blocks, find_norms
@@ -27,21 +29,25 @@ def build_engine(plan: Plan, model_config: PreTrainedConfig, device: torch.devic
     """Its weights mean nothing until `Engine.load_weights` or a checkpoint fills them."""
     set_tf32(plan.precision == "tf32")
     settings, attention, dtype = deepspeed_config(plan), plan.config.model.attention, DTYPES[plan.precision]
-    # DeepSpeed keeps an engine's groups in globals, and has no call that clears them for `doctor`'s next engine.
-    deepspeed_groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+    forget_groups()
+    unit = parallelism_unit(plan)
+    sharded = partial(deepspeed.zero.Init, data_parallel_group=unit.get_data_parallel_group() if unit else None)
     # Under ZeRO-3 each module is sharded as soon as it is made, so no rank holds the whole model.
-    with deepspeed.zero.Init(config_dict_or_path=settings) if plan.zero == 3 else device:
+    with sharded(config_dict_or_path=settings) if plan.zero == 3 else device, cut_layers(plan):
         model = build_model(model_config, attention, dtype)
     if plan.zero == 3 and (blocks := find_blocks(model)):
         # One gather a block, and no hooks inside it to break its compiled graph.
         set_z3_leaf_modules(model, list({type(block) for block in blocks.values()}))
+    if plan.tensor > 1:
+        mark_cut_parameters(model)
+    connect_ranks(model, plan)
     prepare_model(model, plan)
 
     config = plan.config.optimizer
     groups = _parameter_groups(model, config.weight_decay)
     adam = torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
     with redirect_stdout(StringIO()):  # every rank would print its memory figures
-        engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=adam, config=settings)
+        engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=adam, config=settings, mpu=unit)
     create_adam_state(optimizer, plan.zero)
     if plan.loss_scale:
         # DeepSpeed's dynamic scaler raises the scale before it unscales, which halves that step's gradient.

@@ -9,7 +9,7 @@ from torch import nn
 
 from launcher.checkpoint.manifest import BUFFER, MASTER, MOMENTS
 from launcher.checkpoint.slices import Slice
-from launcher.engine.state import parameter_slice, refresh_working_weights
+from launcher.engine.state import parameter_slice, refresh_working_weights, within_whole
 from launcher.model.prepare import Positions, prepare_model
 from launcher.plan.plan import Plan
 
@@ -89,7 +89,9 @@ class Engine:
 
     def slices(self) -> list[Slice]:
         """Views of this rank's share of every parameter's state. Call `refresh` after writing to them."""
-        return [parameter_slice(self._optimizer, self._zero, *named) for named in self.model.named_parameters()]
+        slices = [parameter_slice(self._optimizer, self._zero, *named) for named in self.model.named_parameters()]
+        tensor = self.deepspeed.mp_world_size
+        return slices if tensor == 1 else [within_whole(piece, tensor) for piece in slices]
 
     def buffer_slices(self) -> list[Slice]:
         """The buffers that are part of the model's state. Every rank holds them whole."""
@@ -105,7 +107,7 @@ class Engine:
         missing = set(slices)
         for name, tensor in weights:
             if piece := slices.get(name):
-                piece.tensors[MASTER].copy_(tensor.flatten()[piece.start : piece.stop])
+                piece.tensors[MASTER].copy_(piece.take(tensor))
                 missing.discard(name)
             else:
                 self.model.get_buffer(name).copy_(tensor)

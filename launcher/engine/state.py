@@ -4,6 +4,8 @@ DeepSpeed's public accessors gather whole tensors on every rank, and its setters
 this module uses its internals. The tests that resume across layouts fail when those change.
 """
 
+from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 
 from launcher.checkpoint.manifest import MASTER, MOMENTS
 from launcher.checkpoint.slices import Slice
+from launcher.model.split import cut_dim
 
 
 def create_adam_state(optimizer: Any, zero: int) -> None:
@@ -27,7 +30,7 @@ def create_adam_state(optimizer: Any, zero: int) -> None:
 def parameter_slice(optimizer: Any, zero: int, name: str, parameter: Any) -> Slice:
     keys = {MASTER: None} | {moment: moment for moment in MOMENTS}
     if zero == 3:
-        start = torch.distributed.get_rank() * parameter.ds_tensor.ds_numel
+        start = torch.distributed.get_rank(optimizer.dp_process_group) * parameter.ds_tensor.ds_numel
         count = max(0, parameter.ds_numel - start)  # the last ranks' shares are padded
         views = {
             k: optimizer._get_fp32_opt_state_partition(parameter, False, key)[0][:count] for k, key in keys.items()
@@ -37,6 +40,15 @@ def parameter_slice(optimizer: Any, zero: int, name: str, parameter: Any) -> Sli
         return Slice(name, tuple(parameter.shape), 0, dict.fromkeys(keys, torch.empty(0)))
     views = {kind: mapping.get_hp_fragment(key).detach() for kind, key in keys.items()}
     return Slice(name, tuple(parameter.shape), mapping.lp_fragment_address.start, views)
+
+
+def within_whole(piece: Slice, tensor: int) -> Slice:
+    """Turns a slice of this rank's part of a parameter into one of the whole, for a tensor group of that size."""
+    index, dim = torch.distributed.get_rank() % tensor, cut_dim(piece.name)
+    if dim is None:
+        return replace(piece, is_copy=index > 0)
+    shape = tuple(size * tensor if axis == dim else size for axis, size in enumerate(piece.shape))
+    return replace(piece, shape=shape, start=index * prod(piece.shape) + piece.start, strips=tensor if dim else 1)
 
 
 @torch.no_grad()

@@ -24,12 +24,12 @@ def use_causal_attention(model: PreTrainedModel, seq_len: int) -> bool:
     window = getattr(config, "sliding_window", None) or seq_len
     if config.model_type not in CAUSAL_FAMILIES or window < seq_len:
         return False
-    AttentionInterface.register(_NAME, _causal_attention)
+    AttentionInterface.register(_NAME, causal_attention)
     model.set_attn_implementation(_NAME)
     return True
 
 
-def _causal_attention(
+def causal_attention(
     module: nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,

@@ -14,6 +14,7 @@ from launcher.model.documents import check_maskable
 from launcher.model.fast_path import plain_blocks_reason, plain_head_reason
 from launcher.model.fp8 import find_fp8_layers
 from launcher.model.source import is_pretrained
+from launcher.model.split import split_shape, unsplittable_reason
 from launcher.plan.recipe import choose_fast_path, choose_format, choose_fp32_layers, has_format
 from launcher.plan.shape import Activations, ModelShape
 from launcher.precision.casting import DTYPES, HALF
@@ -36,6 +37,7 @@ def describe(config: Config, model_config: PreTrainedConfig) -> ModelShape:
     width = getattr(text, "hidden_size", tokens.weight.shape[1])
     listed = () if config.precision.fp32_layers == "auto" else config.precision.fp32_layers
     layers = [*(role for role, find in ROLES.items() if find(model)), *listed, *config.precision.extra_fp32_layers]
+    unsplittable = unsplittable_reason(model, config.data.seq_len)
     shape = ModelShape(
         architecture=model.config.model_type,
         parameters=_count(model),
@@ -55,6 +57,7 @@ def describe(config: Config, model_config: PreTrainedConfig) -> ModelShape:
         plain_blocks_reason=plain_blocks_reason(model),
         layer_parameters={layer: _layer_parameters(model, layer) for layer in layers},
         activations=rough_activations(len(blocks), width, 4),
+        split=unsplittable or split_shape(model),
         pretrained=is_pretrained(config.model),
         fp8_parameters=sum(layer.get_parameter("weight").numel() for layer in find_fp8_layers(model).values()),
     )

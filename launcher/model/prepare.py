@@ -35,7 +35,7 @@ def prepare_model(model: PreTrainedModel, plan: Plan, extra_fp32_layers: tuple[s
     for module in model.modules():
         vars(module).pop("forward", None)
     masks = plan.config.data.mask_documents
-    if (plan.fast_path or masks) and plan.shape.attention == "sdpa":
+    if (plan.fast_path or masks) and plan.shape.attention == "sdpa" and plan.group_size == 1:  # a split has its own
         use_causal_attention(model, plan.config.data.seq_len)
 
     # A module tied to an FP32-stored weight must cast its output back too.

@@ -136,7 +136,7 @@ def out_of_memory_advice(plan: Plan) -> str:
     if not smaller:
         return f"{figures} No other layout needs much less. Try more GPUs or a shorter data.seq_len."
     other = best(smaller)
-    changes = " ".join(as_override(key, chosen(other, key)) for key in KEYS if chosen(other, key) != chosen(plan, key))
+    changes = " ".join(as_override(key, chosen(other, key)) for key in KEYS)  # all, or `auto` would use up the room
     return (
         f"{figures} Check that nothing else is using the GPU, "
         f"then try {changes}, which should need {format_bytes(gpu_memory(other).total)}."

@@ -4,18 +4,20 @@ from launcher.config.schema import Config
 from launcher.errors import Refusal
 
 
-def sequences_per_rank(config: Config, world_size: int) -> int:
-    """Refuses a global batch that the ranks and micro-batches cannot share evenly."""
+def sequences_per_replica(config: Config, world_size: int, group_size: int = 1) -> int:
+    """Refuses a global batch that the ranks, or their groups, and micro-batches cannot share evenly."""
     batch, micro_batch = config.train.global_batch, config.train.micro_batch
-    unit = world_size * (1 if micro_batch == "auto" else micro_batch)
+    replicas = world_size // group_size
+    unit = replicas * (1 if micro_batch == "auto" else micro_batch)
     if batch % unit:
         below = batch // unit * unit
         offer = f"{below} or {below + unit}" if below else str(unit)
-        split = f"{world_size} ranks" + ("" if micro_batch == "auto" else f" x train.micro_batch={micro_batch}")
+        split = f"{replicas} ranks" if group_size == 1 else f"{replicas} groups of {group_size} ranks"
+        split += "" if micro_batch == "auto" else f" x train.micro_batch={micro_batch}"
         raise Refusal(
             f"train.global_batch={batch} is not a multiple of {split} = {unit}. Use train.global_batch={offer}."
         )
-    return batch // world_size
+    return batch // replicas
 
 
 def count_steps(config: Config) -> int:

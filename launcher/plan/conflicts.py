@@ -1,6 +1,34 @@
 """The layouts that cannot work, or have not been shown to. `auto` never takes one."""
 
+from launcher.config.schema import Config
+from launcher.errors import Refusal
 from launcher.plan.plan import Plan
+from launcher.plan.shape import ModelShape
+
+
+def check_split(config: Config, shape: ModelShape, tensor: int, sequence: int) -> None:
+    if tensor == sequence == 1:
+        return
+    sizes = {"tensor": tensor, "sequence": sequence}
+    what = " x ".join(f"parallel.{name}={size}" for name, size in sizes.items() if size > 1)
+    if isinstance(split := shape.split, str):
+        raise Refusal(f"{what}: this model cannot be split, since {split}. Use parallel=zero3.")
+    if config.precision.format == "fp8":
+        raise Refusal(f"{what} is not supported with precision=fp8. Use precision=bf16, or parallel=zero3.")
+    if config.data.mask_documents:
+        raise Refusal(f"{what} is not supported with data.mask_documents. Turn that off, or use parallel=zero3.")
+    gpus = int(config.cluster.gpus_per_node)
+    for size, count, words in (
+        (tensor, gpus, "cluster.gpus_per_node={}, and a tensor group must stay inside a node"),
+        (tensor, split.key_value_heads, "the model's {} key-value heads"),
+        (tensor, split.mlp_width, "the MLP's width, {}"),
+        (tensor * sequence, gpus * config.cluster.nodes, "the job's {} ranks"),
+        (tensor * sequence, split.heads, "the model's {} attention heads"),
+        (tensor * sequence, config.data.seq_len, "data.seq_len={}"),
+    ):
+        if count % size:
+            named = what if size > tensor else f"parallel.tensor={tensor}"
+            raise Refusal(f"{named} does not divide {words.format(count)}. Use a size that does, or `auto`.")
 
 
 def conflict(plan: Plan) -> str | None:
@@ -24,10 +52,16 @@ def _node_copy_conflict(plan: Plan) -> str | None:
         why = "does nothing on one node. Use more cluster.nodes, or"
     elif plan.gpus_per_node == 1:
         why = "with one GPU a node would put every weight on it. Use parallel.zero=2 for that, and"
+    elif plan.tensor > 1:
+        why = (
+            f"would mix up the parts of the weights that parallel.tensor={plan.tensor} cuts. Use parallel.tensor=1, or"
+        )
     elif plan.offload == "all":
         why = "is not supported with parallel.offload=all. Use parallel.offload=optimizer, or"
     elif plan.precision == "fp8":
         why = "is not supported with precision=fp8. Use precision=bf16, or"
+    elif plan.config.data.mask_documents:
+        why = "is not supported with data.mask_documents. Turn that off, or"
     else:
         return None
     return f"parallel.node_copy=true {why} set parallel.node_copy=false."

@@ -1,24 +1,26 @@
-"""Chooses the ZeRO stage, offload, recomputation and micro-batch: the fastest that fits."""
+"""Chooses the ZeRO stage, offload, recomputation, splits and micro-batch: the fastest that fits."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from math import isqrt
+from math import isqrt, prod
 from typing import Any
 
 from launcher.config.schema import Config
 from launcher.errors import Refusal
-from launcher.plan.batch import count_steps, sequences_per_rank
-from launcher.plan.conflicts import conflict
+from launcher.plan.batch import count_steps, sequences_per_replica
+from launcher.plan.conflicts import check_split, conflict
 from launcher.plan.memory import fill, format_bytes, gpu_limit_bytes, gpu_memory, host_memory
 from launcher.plan.plan import Plan
 from launcher.plan.recipe import choose_fast_path, choose_format, choose_fp32_layers, choose_loss_scale
 from launcher.plan.shape import ModelShape
 from launcher.plan.speed import step_seconds
 
-KEYS = ("parallel.zero", "parallel.offload", "parallel.recompute", "parallel.node_copy", "train.micro_batch")
+SPLIT_KEYS = ("parallel.tensor", "parallel.sequence")
+OFF = dict.fromkeys(SPLIT_KEYS, 1) | {"parallel.node_copy": False}
+"""The settings that go beyond plain ZeRO, each with the value that turns it off."""
+KEYS = ("parallel.zero", "parallel.offload", "parallel.recompute", *OFF, "train.micro_batch")
 """The settings chosen here. Each is also a field of `Plan`."""
-OFF = {"parallel.node_copy": False}
-"""Those that go beyond plain ZeRO, each with the value that turns it off."""
 _OFFLOADS = ("none", "optimizer", "all")
 _TOO_CLOSE_SHARE = 0.03  # the estimate cannot tell such layouts apart
 _CPU_MICRO_BATCH_TOKENS = 8192
@@ -48,8 +50,8 @@ def candidates(config: Config, shape: ModelShape) -> list[Plan]:
     """Every layout that the config allows, simplest first. Their `config` is still the one asked for."""
     assert config.cluster.gpus_per_node != "auto"
     world_size = config.cluster.nodes * config.cluster.gpus_per_node
-    per_rank = sequences_per_rank(config, world_size)
     precision, _ = choose_format(config, shape)
+    splits = _splits(config, shape, world_size)
     fp32_storage = config.precision.fp32_storage
     if fp32_storage and precision in ("fp32", "tf32"):
         raise Refusal(f"precision.fp32_storage does nothing under {precision}, which stores FP32 anyway. Remove it.")
@@ -64,11 +66,6 @@ def candidates(config: Config, shape: ModelShape) -> list[Plan]:
             "precision.fp32_storage does nothing, since no FP32 layer has weights. "
             "Name some in precision.fp32_layers, or remove it."
         )
-    everything = ((1, 2, 3), _OFFLOADS, (False, True), (False, True), _divisors(per_rank))
-    allowed: list[Any] = [
-        values if asked(config, key) == "auto" else [asked(config, key)]
-        for key, values in zip(KEYS, everything, strict=True)
-    ]
     plans = [
         Plan(
             config=config,
@@ -78,16 +75,49 @@ def candidates(config: Config, shape: ModelShape) -> list[Plan]:
             zero=zero,
             offload=offload,
             recompute=recompute,
+            tensor=tensor,
+            sequence=sequence,
             node_copy=node_copy,
             micro_batch=micro_batch,
-            grad_accum=per_rank // micro_batch,
+            grad_accum=sequences // micro_batch,
             **common,
         )
-        for zero, offload, recompute, node_copy, micro_batch in product(*allowed)
+        for tensor, sequence, sequences in splits
+        for zero, offload, recompute, node_copy, micro_batch in product(
+            _allowed(config, "parallel.zero", (1, 2, 3)),
+            _allowed(config, "parallel.offload", _OFFLOADS),
+            _allowed(config, "parallel.recompute", (False, True)),
+            _allowed(config, "parallel.node_copy", (False, True)),
+            _allowed(config, "train.micro_batch", _divisors(sequences)),
+        )
     ]
     if workable := [plan for plan in plans if not conflict(plan)]:
         return workable
     raise Refusal(conflict(max(plans, key=lambda plan: plan.zero)))  # the simplest of the stage that allows most
+
+
+def _allowed(config: Config, key: str, everything: Sequence[Any]) -> Sequence[Any]:
+    return everything if asked(config, key) == "auto" else [asked(config, key)]
+
+
+def _splits(config: Config, shape: ModelShape, world_size: int) -> list[tuple[int, int, int]]:
+    """Each size of tensor group and of sequence group that can work, with the sequences that such ranks take."""
+    sizes = [1] if config.hardware.device == "cpu" else _divisors(world_size)
+    pairs = list(product(*(_allowed(config, key, sizes) for key in SPLIT_KEYS)))
+    # Weighing every pair of sizes would take seconds, so `auto` raises only one of the two.
+    pairs = [pair for pair in pairs if pair[0] == pairs[0][0] or pair[1] == pairs[0][1]]
+    found, refusals = [], []
+    for tensor, sequence in pairs:
+        try:
+            check_split(config, shape, tensor, sequence)
+            found.append((tensor, sequence, sequences_per_replica(config, world_size, tensor * sequence)))
+        except Refusal as refusal:
+            refusals.append(refusal)
+    # More splitting may make a small batch go round. An uneven one is better changed.
+    least = world_size // prod(pairs[0]) * _allowed(config, "train.micro_batch", [1])[0]
+    if not found or (found[0][:2] != pairs[0] and config.train.global_batch >= least):
+        raise refusals[0]
+    return found
 
 
 def _divisors(number: int) -> list[int]:
@@ -108,7 +138,7 @@ def best(plans: list[Plan]) -> Plan:
 
 
 def _complexity(plan: Plan) -> tuple[int, ...]:
-    return _OFFLOADS.index(plan.offload), plan.zero, plan.node_copy, plan.recompute
+    return _OFFLOADS.index(plan.offload), plan.group_size, plan.tensor, plan.zero, plan.node_copy, plan.recompute
 
 
 def _cpu_order(plan: Plan) -> tuple[object, ...]:

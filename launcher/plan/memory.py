@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 from launcher.config.schema import HEALTHY_AFTER_STEPS
-from launcher.plan.plan import Plan
-from launcher.plan.shape import head_chunk_tokens
+from launcher.plan.plan import CACHED_PLANS, Plan
+from launcher.plan.shape import SavedBytes, head_chunk_tokens
 
 GIB = 2**30
 OPTIMIZER_BYTES = 12
@@ -58,8 +59,8 @@ def model_state(
 
 
 def gpu_memory(plan: Plan) -> GpuMemory:
-    weights, gradients, optimizer = model_state(plan.shape.parameters, plan.world_size, plan.zero, plan.weight_bytes, 4)
-    weights += 2 * sum(plan.fp32_stored_parameters.values()) / plan.world_size
+    weights, gradients, optimizer = model_state(plan.part.parameters, plan.zero_ranks, plan.zero, plan.weight_bytes, 4)
+    weights += 2 * sum(plan.fp32_stored_parameters.values()) / plan.zero_ranks
     if (plan.zero, plan.weight_bytes, plan.offload) == (3, 4, "none"):  # the FP32 shard is its own master
         optimizer -= weights
     if plan.node_copy:
@@ -71,7 +72,8 @@ def gpu_memory(plan: Plan) -> GpuMemory:
     if plan.offload == "all":
         weights = 0
     activations, logits = activation_bytes(plan), logit_bytes(plan)
-    scratch = max(0, _backward_bytes(plan) - logits, _update_bytes(plan) - logits - activations)
+    starting = 4 * plan.shape.block_parameters if plan.tensor > 1 else 0  # random weights come a whole block at a time
+    scratch = max(0, _backward_bytes(plan) - logits, max(starting, _update_bytes(plan)) - logits - activations)
     parts = (weights, gradients, optimizer, activations, logits, _bucket_bytes(plan), _gathered_bytes(plan), scratch)
     return GpuMemory(*map(round, parts))
 
@@ -87,7 +89,21 @@ def activation_bytes(plan: Plan) -> float:
     # Uncompiled, torchao's product keeps a view of the gathered weight until the backward pass.
     keeps_weights = plan.precision == "fp8" and plan.zero == 3 and not (plan.compiled_blocks or plan.recompute)
     weights = 2 * plan.shape.fp8_parameters if keeps_weights else 0
-    return weights + (blocks + saved.outside_blocks).at(plan.micro_batch, plan.config.data.seq_len) + _mask_bytes(plan)
+    inside = saved_bytes(plan, blocks, 1 if plan.recompute else plan.shape.layers)
+    return weights + inside + saved_bytes(plan, saved.outside_blocks, blocks=0) + _mask_bytes(plan)
+
+
+def saved_bytes(plan: Plan, saved: SavedBytes, blocks: int) -> float:
+    """One rank's share of what a micro-batch saves, and what splitting adds to it in this many blocks."""
+    added = 0.0  # values for each of the rank's own tokens
+    if plan.tensor > 1:  # attention and the MLP keep their input for the whole group's tokens
+        added += 2 * (plan.tensor - 1) * plan.shape.width
+    if plan.sequence > 1:  # attention's output, before and after its exchange, and any repeated keys and values
+        split = plan.split
+        added += (split.heads + 2 * (plan.exchanged_key_heads - split.key_value_heads)) * split.head_width
+    share = (saved.at(plan.micro_batch, plan.config.data.seq_len) - saved.fixed) / plan.group_size
+    weight_copies = saved.fixed / (plan.tensor if blocks else 1)
+    return weight_copies + share + blocks * added * plan.weight_bytes * plan.own_tokens
 
 
 def _mask_bytes(plan: Plan) -> float:
@@ -98,7 +114,7 @@ def _mask_bytes(plan: Plan) -> float:
 
 
 def logit_bytes(plan: Plan) -> float:
-    shape, tokens = plan.shape, plan.micro_batch * plan.config.data.seq_len
+    shape, tokens = plan.shape, plan.own_tokens
     if not plan.fused_head:  # the log-probabilities, their gradient and the logits' gradient, all FP32
         return 12 * tokens * shape.vocab_size
     chunk = min(tokens, head_chunk_tokens(shape.vocab_size))
@@ -121,30 +137,30 @@ def _bucket_bytes(plan: Plan) -> float:
 def _gathered_bytes(plan: Plan) -> float:
     if plan.zero != 3:
         return 0
-    shape = plan.shape
+    shape = plan.part
     at_work = max(shape.block_parameters, shape.largest_tensor_parameters)
     arriving = plan.live_parameters  # the next block: a flat buffer, and the tensors that are cut from it
     return plan.weight_bytes * min(shape.parameters, at_work + arriving)
 
 
 def _backward_bytes(plan: Plan) -> float:
-    shape, size = plan.shape, plan.weight_bytes
+    shape, size = plan.part, plan.weight_bytes
     # A block's activations have gradients of about their own size; its weights' gradients arrive together.
-    block = shape.activations.largest_block.at(plan.micro_batch, plan.config.data.seq_len)
+    block = saved_bytes(plan, shape.activations.largest_block, blocks=1)
     block += size * shape.block_parameters + 4 * min(shape.block_parameters, shape.largest_tensor_parameters)
     tensor = (size + 4) * shape.largest_tensor_parameters  # a gradient, and its FP32 copy
     waiting = size * shape.vocab_size * shape.width if shape.tied_head else 0  # for the embedding's share
     # In FP32, ZeRO-2 collects each micro-batch's shard apart before it adds it to the sum.
-    apart = 4 * shape.parameters / plan.world_size if (plan.zero, size, plan.offload) == (2, 4, "none") else 0
+    apart = 4 * shape.parameters / plan.zero_ranks if (plan.zero, size, plan.offload) == (2, 4, "none") else 0
     return max(block, tensor) + waiting + apart
 
 
 def _update_bytes(plan: Plan) -> float:
-    shape = plan.shape
-    shard = shape.parameters / plan.world_size
+    shape = plan.part
+    shard = shape.parameters / plan.zero_ranks
     norm = 8 * min(shard, shape.largest_tensor_parameters)  # taken in float64, a tensor at a time
     if plan.zero == 3:
-        return 4 * plan.bucket_elements + norm / plan.world_size
+        return 4 * plan.bucket_elements + norm / plan.zero_ranks
     if (plan.zero, plan.working_format, plan.offload) == (1, "bf16", "none"):  # small models are reduced through a copy
         return max(4 * min(shape.parameters, 500_000_000), 8 * shape.largest_tensor_parameters)
     copies_shard = plan.zero == 1 or (plan.weight_bytes == 4 and plan.offload == "none")
@@ -152,14 +168,14 @@ def _update_bytes(plan: Plan) -> float:
 
 
 def host_memory(plan: Plan) -> HostMemory:
-    shape, size = plan.shape, plan.weight_bytes
-    shard = shape.parameters / plan.world_size
+    shape, size = plan.part, plan.weight_bytes
+    shard = shape.parameters / plan.zero_ranks
     offloaded = 0
     if plan.offload != "none":
         gradients = 8 if accumulates_on_host(plan) else 4  # the optimizer has a copy of its own
         weights = 0 if (plan.zero, plan.offload) == (3, "optimizer") else size  # ZeRO-1 and 2 stage the new ones
         offloaded = OPTIMIZER_BYTES + gradients + weights
-    loading = 4 * max(shape.block_parameters, shape.largest_tensor_parameters)
+    loading = 4 * max(plan.shape.block_parameters, plan.shape.largest_tensor_parameters)
     flattening = 2 * size * shape.parameters
     if plan.zero < 3 and flattening > plan.config.hardware.memory_gib * GIB > 0:  # DeepSpeed then does it on the host
         loading = flattening
@@ -184,6 +200,7 @@ def _limit_bytes(plan: Plan, capacity_gib: float) -> int | None:
     return round(capacity_gib * GIB * (1 - hardware.headroom_share))
 
 
+@lru_cache(CACHED_PLANS)
 def fill(plan: Plan) -> float:
     """Need over limit, on the GPU or the host, whichever is fuller. A plan fits up to 1."""
     pairs = ((gpu_memory, gpu_limit_bytes(plan)), (host_memory, host_limit_bytes(plan)))

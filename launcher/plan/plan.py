@@ -1,13 +1,18 @@
 """The plan: a job with every choice made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import lcm
 
 from launcher.config.raw_keys import raw_keys
 from launcher.config.schema import Config, Format, LossScaleConfig, Offload
-from launcher.plan.shape import ModelShape
+from launcher.plan.shape import ModelShape, SplitShape
+
+CACHED_PLANS = 16384
+"""More than one job has layouts, each of which is weighed again for every reason that the plan gives."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity, so that what is worked out from one can be cached
 class Plan:
     """A job with every choice made."""
 
@@ -25,6 +30,8 @@ class Plan:
     micro_batch: int
     grad_accum: int
     steps: int
+    tensor: int = 1
+    sequence: int = 1
     node_copy: bool = False
     reasons: tuple[str, ...] = ()
     """One line for each setting that was left at `auto`."""
@@ -46,6 +53,51 @@ class Plan:
         return self.world_size // self.config.cluster.nodes
 
     @property
+    def group_size(self) -> int:
+        """Neighbouring ranks that take the same sequences, each one piece of them."""
+        return self.tensor * self.sequence
+
+    @property
+    def replicas(self) -> int:
+        """Such groups, among which a batch is shared out."""
+        return self.world_size // self.group_size
+
+    @property
+    def zero_ranks(self) -> int:
+        """Those that hold the same part of the model, and that ZeRO shards it over."""
+        return self.world_size // self.tensor
+
+    @cached_property
+    def own_tokens(self) -> int:
+        """One rank's, of a micro-batch."""
+        return self.micro_batch * self.config.data.seq_len // self.group_size
+
+    @property
+    def exchanged_key_heads(self) -> int:
+        """Key-value heads, with the copies that it takes for each rank of a sequence group to get whole ones."""
+        return lcm(self.split.key_value_heads, self.group_size)
+
+    @property
+    def split(self) -> SplitShape:
+        """Only where `group_size` is above 1."""
+        assert isinstance(self.shape.split, SplitShape)
+        return self.shape.split
+
+    @cached_property
+    def part(self) -> ModelShape:
+        """The shape, with the parameters of one rank of a tensor group in place of the whole model's."""
+        if self.tensor == 1:
+            return self.shape
+        shape, split = self.shape, self.split
+        elsewhere = split.cut_parameters - split.cut_parameters // self.tensor
+        return replace(
+            shape,
+            parameters=shape.parameters - elsewhere,
+            block_parameters=shape.block_parameters - elsewhere // shape.layers,
+            largest_tensor_parameters=max(split.largest_whole_parameters, split.largest_cut_parameters // self.tensor),
+        )
+
+    @cached_property
     def weight_bytes(self) -> int:
         """Of one working weight."""
         return 2 if self.working_format in ("fp16", "bf16") else 4
@@ -58,10 +110,10 @@ class Plan:
     def fused_head(self) -> bool:
         return self.fast_path and self.shape.plain_head_reason is None
 
-    @property
+    @cached_property
     def overlaps_reduction(self) -> bool:
         """Whether gradients are reduced while the backward pass goes on. ZeRO-1 reduces only once a step."""
-        gains = self.config.hardware.device == "cuda" and self.world_size > 1 and self.zero > 1
+        gains = self.config.hardware.device == "cuda" and self.zero_ranks > 1 and self.zero > 1
         return bool(raw_keys(self.config).get("zero_optimization.overlap_comm", gains))
 
     @property
@@ -74,7 +126,7 @@ class Plan:
         layers = self.fp32_layers if self.config.precision.fp32_storage else ()
         return {name: size for layer in layers for name, size in self.shape.layer_parameters[layer].items()}
 
-    @property
+    @cached_property
     def bucket_elements(self) -> int:
         """Elements in one collective: about a block, within what fills a link and what is worth its memory."""
         elements = min(max(self.shape.block_parameters, min(self.shape.parameters, 50_000_000)), 500_000_000)
@@ -84,4 +136,4 @@ class Plan:
     @property
     def live_parameters(self) -> int:
         """What ZeRO-3 may hold gathered: the block at work and the one after it."""
-        return self.shape.block_parameters + max(self.shape.block_parameters, self.bucket_elements)
+        return self.part.block_parameters + max(self.part.block_parameters, self.bucket_elements)

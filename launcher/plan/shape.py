@@ -40,6 +40,20 @@ class Activations:
 
 
 @dataclass(frozen=True)
+class SplitShape:
+    """What tensor and sequence parallelism have to divide."""
+
+    heads: int
+    key_value_heads: int
+    head_width: int
+    mlp_width: int
+    cut_parameters: int
+    """Those that a tensor group shares out: the blocks' linear layers."""
+    largest_cut_parameters: int
+    largest_whole_parameters: int
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """A model's sizes and traits, read off a copy that has no weights."""
 
@@ -68,6 +82,8 @@ class ModelShape:
     layer_parameters: Mapping[str, Mapping[str, int]]
     """For each role, and each glob in the config: the names and sizes of the parameters it covers."""
     activations: Activations
+    split: SplitShape | str
+    """Or why the model cannot be split."""
     pretrained: bool = False
     fp8_parameters: int = 0
     """Weights of the layers that `precision=fp8` would take."""

@@ -1,9 +1,10 @@
 """The time that a step takes, as an estimate. docs/planning.md says what each constant was fitted on."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
-from launcher.plan.memory import OPTIMIZER_BYTES, accumulates_on_host
-from launcher.plan.plan import Plan
+from launcher.plan.memory import OPTIMIZER_BYTES, accumulates_on_host, saved_bytes
+from launcher.plan.plan import CACHED_PLANS, Plan
 
 # Bytes that elementwise kernels move for each byte of activations and logits.
 _COMPILED_PASSES = 10
@@ -27,16 +28,24 @@ class Estimate:
 
 def traffic_bytes(plan: Plan) -> int:
     """What one GPU sends to the others in a step."""
-    return round(sum(_traffic_bytes(plan)) + _node_copy_bytes(plan))
+    return round(sum(_traffic_bytes(plan)) + _node_copy_bytes(plan) + _tensor_bytes(plan) + _sequence_bytes(plan))
 
 
 def collectives(plan: Plan) -> int:
     """About how many gathers and reductions a step has, beside those of single figures."""
-    if plan.world_size == 1:
+    splitting = 0
+    if plan.tensor > 1:  # the gradients of a block's norms, of the last one, the embedding and the head
+        splitting += 2 * plan.shape.layers + 3
+    splitting += 4 * ((plan.tensor > 1) + (plan.sequence > 1)) * (2 + plan.recompute) * plan.shape.layers
+    return plan.grad_accum * splitting + _zero_collectives(plan)
+
+
+def _zero_collectives(plan: Plan) -> int:
+    if plan.zero_ranks == 1:
         return 0
     if (plan.zero, plan.working_format, plan.offload) == (1, "bf16", "none"):
-        return -(-plan.shape.parameters // 500_000_000) + 2  # this optimizer of DeepSpeed's has a bucket of its own
-    buckets = -(-plan.shape.parameters // plan.bucket_elements) + 1  # norms and biases are a group of their own
+        return -(-plan.part.parameters // 500_000_000) + 2  # this optimizer of DeepSpeed's has a bucket of its own
+    buckets = -(-plan.part.parameters // plan.bucket_elements) + 1  # norms and biases are a group of their own
     if plan.zero == 3:  # each block, the embedding and the head, in both passes; then the small weights, which stay
         return plan.grad_accum * (2 * (plan.shape.layers + 2) + buckets) + 1
     return buckets * (plan.grad_accum if plan.zero == 2 else 1) + 2
@@ -44,7 +53,7 @@ def collectives(plan: Plan) -> int:
 
 def _traffic_bytes(plan: Plan) -> tuple[float, float]:
     """Sent among all of ZeRO's ranks during the micro-batches, and after them."""
-    ring = plan.shape.parameters * (plan.world_size - 1) / plan.world_size
+    ring = plan.part.parameters * (plan.zero_ranks - 1) / plan.zero_ranks
     weights, gradients = plan.weight_bytes * ring, 4 * ring
     if plan.zero == 3:  # a gather for each pass, and a reduce-scatter
         return (1 if plan.node_copy else 2 * plan.grad_accum) * weights + plan.grad_accum * gradients, 0
@@ -59,8 +68,36 @@ def _node_copy_bytes(plan: Plan) -> float:
     return (2 * plan.grad_accum - 1) * plan.weight_bytes * ring if plan.node_copy else 0
 
 
+def _tensor_bytes(plan: Plan) -> float:
+    """Each pass gathers a block's input twice, and sums two outputs. Whole weights' gradients are all-reduced."""
+    if plan.tensor == 1:
+        return 0
+    activations = (2 + plan.recompute) * 4 * plan.shape.layers * plan.own_tokens * plan.shape.width * plan.weight_bytes
+    whole = plan.shape.parameters - plan.split.cut_parameters
+    return plan.grad_accum * (plan.tensor - 1) * (activations + 2 * 4 * whole / plan.tensor)
+
+
+def _sequence_bytes(plan: Plan) -> float:
+    """Each pass exchanges a block's queries, keys, values and attention's output."""
+    if plan.sequence == 1:
+        return 0
+    width = 2 * (plan.split.heads + plan.exchanged_key_heads) * plan.split.head_width
+    held = (2 + plan.recompute) * plan.shape.layers * plan.own_tokens * width * plan.weight_bytes
+    return plan.grad_accum * held * (1 - 1 / plan.sequence)
+
+
+def _splitting_seconds(plan: Plan) -> float:
+    """None of it is hidden, since the next product waits for it."""
+    hardware = plan.config.hardware
+    link = exchange = hardware.link_gb_per_s
+    if plan.gpus_per_node % plan.group_size:  # each GPU then sends through its own share of the network
+        exchange = min(link, hardware.network_gb_per_s / plan.gpus_per_node)
+    return (_tensor_bytes(plan) / link + _sequence_bytes(plan) / exchange) / 1e9
+
+
+@lru_cache(CACHED_PLANS)
 def step_seconds(plan: Plan) -> float:
-    computing = plan.grad_accum * _micro_batch_seconds(plan)
+    computing = plan.grad_accum * _micro_batch_seconds(plan) + _splitting_seconds(plan)
     during, after = (count / (_bus_gb_per_s(plan) * 1e9) for count in _traffic_bytes(plan))
     during += _node_copy_bytes(plan) / (plan.config.hardware.link_gb_per_s * 1e9)
     return computing + during - _HIDDEN_SHARE * min(computing, during) + after + _update_seconds(plan)
@@ -68,12 +105,13 @@ def step_seconds(plan: Plan) -> float:
 
 def _bus_gb_per_s(plan: Plan) -> float:
     hardware, nodes = plan.config.hardware, plan.config.cluster.nodes
-    return hardware.link_gb_per_s if nodes == 1 else min(hardware.link_gb_per_s, hardware.network_gb_per_s)
+    network = hardware.network_gb_per_s / plan.tensor  # each rank of a tensor group has collectives of its own
+    return hardware.link_gb_per_s if nodes == 1 else min(hardware.link_gb_per_s, network)
 
 
 def _micro_batch_seconds(plan: Plan) -> float:
     shape, hardware, seq_len = plan.shape, plan.config.hardware, plan.config.data.seq_len
-    tokens = plan.micro_batch * seq_len
+    tokens = plan.own_tokens
     head_flops = 6 * shape.vocab_size * shape.width
     repeat = 4 / 3 if plan.recompute else 1  # the forward pass is a third of the work
     flops = tokens * (repeat * (shape.flops_per_token(seq_len) - head_flops) + head_flops)
@@ -81,22 +119,21 @@ def _micro_batch_seconds(plan: Plan) -> float:
         flops -= tokens * repeat * 6 * shape.fp8_parameters * (1 - 1 / _FP8_SPEED_UP)
     peak = (hardware.tflops.get(plan.working_format) or _UNKNOWN_TFLOPS) * 1e12
 
-    blocks = repeat * shape.activations.all_blocks.at(plan.micro_batch, seq_len)
+    blocks = repeat * saved_bytes(plan, shape.activations.all_blocks, shape.layers)
     moved = blocks * (_COMPILED_PASSES if plan.compiled_blocks else _PLAIN_PASSES)
     moved += 4 * tokens * shape.vocab_size * (2 if plan.fused_head else _PLAIN_PASSES)
-    moved += (plan.weight_bytes + 12) * shape.parameters  # each gradient is widened and added to its sum
+    moved += (plan.weight_bytes + 12) * plan.part.parameters  # each gradient is widened and added to its sum
     return flops / (peak * hardware.efficiency) + moved / (hardware.memory_gb_per_s * 1e9)
 
 
 def _update_seconds(plan: Plan) -> float:
-    hardware, parameters = plan.config.hardware, plan.shape.parameters
-    shard = parameters / plan.world_size
+    hardware, shard = plan.config.hardware, plan.part.parameters / plan.zero_ranks
     if plan.offload == "none":
         return (2 * OPTIMIZER_BYTES + 4 + plan.weight_bytes) * shard / (hardware.memory_gb_per_s * 1e9)
     copied = 4 + plan.weight_bytes
     if accumulates_on_host(plan):  # the sum visits the GPU for each addition
         copied += plan.grad_accum * (8 + (2 * plan.weight_bytes if plan.offload == "all" else 0))
-    updating = parameters / plan.config.cluster.nodes / _HOST_UPDATES_PER_S
+    updating = shard * plan.gpus_per_node / _HOST_UPDATES_PER_S
     return copied * shard / (hardware.host_link_gb_per_s * 1e9) + updating
 
 
@@ -113,7 +150,9 @@ def estimate(plan: Plan) -> Estimate | None:
     ]
     if plan.precision == "fp8":
         assumptions.append(f"fp8 products are {_FP8_SPEED_UP} times as fast")
-    if plan.world_size > 1:
+    if plan.group_size > 1:
+        assumptions.append("split layers lose no speed but for their traffic, of which none is hidden")
+    if plan.zero_ranks > 1:
         overlap = "partly hidden behind computing" if plan.overlaps_reduction else "after the last micro-batch"
         assumptions.append(f"collectives move {_bus_gb_per_s(plan):g} GB/s, {overlap}")
     if plan.offload != "none":

@@ -13,20 +13,22 @@ from launcher.precision.fallback import fp32_modules
 from launcher.precision.roles import find_blocks, find_modules, has_parameters, is_inside
 
 
-def find_overflow(model: nn.Module, forward: Callable[[], object]) -> str | None:
+def find_overflow(
+    model: nn.Module, forward: Callable[[], object], on_any_rank: Callable[[bool], bool] = bool
+) -> tuple[int, str] | None:
     """Runs `forward` uncompiled, and names the first module to turn a finite input into an output that is not.
 
-    The model itself is named by the empty string.
+    With it comes the number of modules that had finished before. The model itself is named by the empty string.
+    Where ranks work on one module together, `on_any_rank` tells whether any of them had an input that was not finite.
     """
     inputs_finite: dict[str, bool] = {}
-    origins: list[str] = []
+    finished: list[str | None] = []
 
     def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs_finite[name] = _is_finite((args, kwargs))
+        inputs_finite[name] = not on_any_rank(not _is_finite((args, kwargs)))
 
     def leave(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if inputs_finite[name] and not _is_finite(output):
-            origins.append(name)
+        finished.append(name if inputs_finite[name] and not _is_finite(output) else None)
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
@@ -34,7 +36,7 @@ def find_overflow(model: nn.Module, forward: Callable[[], object]) -> str | None
             hooks.enter_context(module.register_forward_hook(partial(leave, name)))
         with torch.compiler.set_stance("force_eager"):
             forward()
-    return origins[0] if origins else None
+    return next(((count, name) for count, name in enumerate(finished) if name is not None), None)
 
 
 def _is_finite(value: Any) -> bool:

@@ -33,6 +33,8 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "zero": plan.zero,
         "offload": plan.offload,
         "recompute": plan.recompute,
+        "tensor": plan.tensor,
+        "sequence": plan.sequence,
         "node_copy": plan.node_copy,
         "seq_len": plan.config.data.seq_len,
         "global_batch": plan.config.train.global_batch,
@@ -62,7 +64,10 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     size = f"{shape.parameters:,} parameters, {shape.layers} blocks of width {shape.width}"
     traffic = f"{format_bytes(traffic_bytes(plan))} a rank and step, in about {collectives(plan):,} collectives"
     origin = "branched" if config.init.checkpoint else "pretrained" if shape.pretrained else "from scratch"
-    batch = f"{plan.world_size} ranks x micro-batch {plan.micro_batch} x {plan.grad_accum} accumulated"
+    takers = (
+        f"{plan.world_size} ranks" if plan.group_size == 1 else f"{plan.replicas} groups of {plan.group_size} ranks"
+    )
+    batch = f"{takers} x micro-batch {plan.micro_batch} x {plan.grad_accum} accumulated"
     return [
         ("model", f"{shape.architecture}, {size}, {origin}"),
         ("hardware", f"{config.cluster.nodes} x {config.cluster.gpus_per_node} {config.hardware.name}"),
@@ -80,7 +85,8 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
 
 def _layout(plan: Plan) -> str:
     zero = f"ZeRO-{plan.zero}" + (" with a copy of the weights on each node" if plan.node_copy else "")
-    return f"{zero}, offload {plan.offload}, recomputation {'on' if plan.recompute else 'off'}"
+    splits = "".join(f", {name} {size}" for name in ("tensor", "sequence") if (size := getattr(plan, name)) > 1)
+    return f"{zero}{splits}, offload {plan.offload}, recomputation {'on' if plan.recompute else 'off'}"
 
 
 def _path(plan: Plan) -> str:

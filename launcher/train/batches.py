@@ -33,19 +33,24 @@ class RankBatch:
             yield inputs[rows], labels[rows], None if positions is None else positions[rows]
 
 
-def to_tensors(batch: Batch, device: torch.device) -> RankBatch:
-    inputs, labels = torch.from_numpy(batch.inputs), torch.from_numpy(batch.labels)
-    positions = None if batch.positions is None else torch.from_numpy(batch.positions)
+def to_tensors(batch: Batch, plan: Plan, ranks: Ranks) -> RankBatch:
+    """This rank's piece of each of its group's sequences."""
+
+    def piece(whole: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(whole).chunk(plan.group_size, 1)[ranks.rank % plan.group_size].contiguous()
+
+    inputs, labels, device = piece(batch.inputs), piece(batch.labels), ranks.device
+    positions = None if batch.positions is None else piece(batch.positions)
     if device.type == "cuda":
         with torch.cuda.device(device):  # on another thread, pinning would open a context on GPU 0
             inputs, labels = inputs.pin_memory(), labels.pin_memory()
             positions = None if positions is None else positions.pin_memory()
-    return RankBatch(inputs, labels, positions, int(np.count_nonzero(batch.labels != IGNORED)))
+    return RankBatch(inputs, labels, positions, int(np.count_nonzero(labels.numpy() != IGNORED)))
 
 
 class Batches:
     def __init__(self, samples: Blend, plan: Plan, ranks: Ranks) -> None:
-        self._samples, self._ranks = samples, ranks
+        self._samples, self._plan, self._ranks = samples, plan, ranks
         self._global_batch = plan.config.train.global_batch
         self._thread = ThreadPoolExecutor(1, "batches")
         self._ahead: dict[int, Future[RankBatch]] = {}
@@ -59,6 +64,6 @@ class Batches:
 
     def read(self, position: int) -> RankBatch:
         """The same, without reading ahead."""
-        share = self._global_batch // self._ranks.world_size
-        start = position + self._ranks.rank * share
-        return to_tensors(self._samples.train(range(start, start + share)), self._ranks.device)
+        share = self._global_batch // self._plan.replicas
+        start = position + self._ranks.rank // self._plan.group_size * share
+        return to_tensors(self._samples.train(range(start, start + share)), self._plan, self._ranks)

@@ -18,7 +18,7 @@ _PROBE_TOKENS = 16
 def report_precision(job: Job) -> None:
     """Fails if a layer that was asked for in FP32 does not compute in it."""
     plan, engine = job.plan, job.engine
-    tokens = torch.arange(min(_PROBE_TOKENS, plan.config.data.seq_len), device=engine.device)[None]
+    tokens = torch.arange(min(_PROBE_TOKENS, plan.config.data.seq_len // plan.group_size), device=engine.device)[None]
     groups = observe(engine.model, job.fp32_layers, lambda: engine.evaluate(tokens, tokens))
     slices = engine.slices()
     state = {

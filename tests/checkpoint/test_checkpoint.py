@@ -164,6 +164,6 @@ def test_a_later_format_and_another_model_are_refused(tmp_path):
     checkpoint = catalog.find_checkpoint(str(tmp_path))
     with pytest.raises(Refusal, match=r"weight is \[5, 7\] there and \[7, 5\] here"):
         CheckpointReader(checkpoint).fill([Slice("weight", (7, 5), 0, {"master": WEIGHT.clone()})], ["master"])
-    (checkpoint.path / "manifest.json").write_text('{"format": 2}')
+    (checkpoint.path / "manifest.json").write_text('{"format": 3}')
     with pytest.raises(Refusal, match="Upgrade"):
         catalog.find_checkpoint(str(tmp_path))

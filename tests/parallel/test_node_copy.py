@@ -97,6 +97,7 @@ def test_auto_takes_it_where_the_network_is_slow():
         (["parallel.node_copy=true", "cluster.gpus_per_node=4"], "does nothing on one node"),
         (["parallel.node_copy=true", *TWO_NODES[:2]], "one GPU a node"),
         ([*COPY, "precision=fp8"], "not supported with precision=fp8"),
+        ([*COPY, "data.mask_documents=true"], "not supported with data.mask_documents"),
         (["parallel.pipeline=2"], "pipeline parallelism is not supported"),
     ],
 )

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.plan.advice import out_of_memory_advice
+from launcher.plan.layout import OFF
 from launcher.plan.memory import format_bytes, gpu_memory
 from tests.plan.planning import plan_for, vary
 
@@ -20,11 +21,12 @@ def remedies(plan):
     return plan.misfit.partition("Each of these would fit:\n")[2].replace("  ", "").splitlines()
 
 
-def test_it_offers_offload_more_nodes_and_a_shorter_sequence():
+def test_it_offers_offload_splits_more_nodes_and_a_shorter_sequence():
     job = {"cluster.nodes": 1, "parallel.offload": "none", "hardware.memory_gib": 30}
-    plan = vary(EIGHT_B, job)
+    plan = vary(EIGHT_B, job | OFF)
     assert not plan.fits and format_bytes(gpu_memory(plan).total) in plan.misfit
-    assert remedies(plan) == ["parallel.offload=optimizer", "cluster.nodes=2", "data.seq_len=4096"]
+    splits = ["parallel.tensor=2", "parallel.sequence=2"]
+    assert remedies(plan) == ["parallel.offload=optimizer", *splits, "cluster.nodes=2", "data.seq_len=4096"]
 
 
 def test_the_number_of_nodes_is_the_smallest_that_fits_and_shares_the_batch():

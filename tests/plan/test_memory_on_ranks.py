@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import fields
 
 import pytest
 import torch
@@ -59,7 +60,7 @@ class Ledger(TorchDispatchMode):
 
 def plan_of(precision, zero, offload):
     plan = vary((*LLAMA, *BATCH, f"precision={precision}"), {"parallel.zero": zero, "parallel.offload": offload})
-    return BlockBuckets(**vars(plan))
+    return BlockBuckets(**{field.name: getattr(plan, field.name) for field in fields(plan)})
 
 
 def measure(plans):

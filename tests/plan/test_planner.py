@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from transformers import LlamaConfig
 
 from launcher.errors import Refusal
-from launcher.plan.layout import KEYS, OFF, chosen, with_settings
+from launcher.plan.layout import KEYS, OFF, SPLIT_KEYS, chosen, with_settings
 from launcher.plan.memory import GIB, gpu_memory
 from launcher.plan.planner import make_plan
 from launcher.plan.speed import step_seconds
@@ -88,7 +88,7 @@ def test_a_large_model_planned_for_a_cpu_fits_and_says_that_nothing_was_checked(
 
 def test_less_memory_brings_in_sharding_then_recomputation_then_offload():
     def layout(memory_gib):
-        plan = vary(SEVEN_B, {"cluster.nodes": 1, "train.global_batch": 64, "hardware.memory_gib": memory_gib})
+        plan = vary(SEVEN_B, {"cluster.nodes": 1, "train.global_batch": 64, "hardware.memory_gib": memory_gib} | OFF)
         assert plan.fits
         return plan.zero, plan.recompute, plan.offload
 
@@ -100,7 +100,7 @@ def test_less_memory_brings_in_sharding_then_recomputation_then_offload():
 
 def test_each_auto_has_one_reason_and_a_given_value_has_none():
     plan = vary(("model=llama-1b", "hardware=h100-80g"), {"data.seq_len": 8192, "train.global_batch": 1024})
-    assert [reason.split("=")[0] for reason in plan.reasons] == ["precision", *USUAL]
+    assert [reason.split("=")[0] for reason in plan.reasons] == ["precision", *USUAL[:-1], *SPLIT_KEYS, USUAL[-1]]
     assert plan.reasons[-1].startswith("train.micro_batch=4: 8 would be faster, but needs")
     assert make_plan(plan.config, plan.shape).reasons == ()
 
@@ -117,8 +117,8 @@ def test_each_auto_has_one_reason_and_a_given_value_has_none():
 def test_no_layout_that_fits_is_much_faster_and_planning_again_changes_nothing(nodes, memory_gib, seq_len, rival):
     job = {"cluster.nodes": nodes, "hardware.memory_gib": memory_gib, "data.seq_len": seq_len}
     job["train.global_batch"] = 8192
-    plan, other = vary(SEVEN_B, job), vary(SEVEN_B, job | dict(zip(USUAL, rival, strict=True)))
-    assert plan.micro_batch * plan.grad_accum * plan.world_size == 8192
+    plan, other = vary(SEVEN_B, job), vary(SEVEN_B, job | OFF | dict(zip(USUAL, rival, strict=True)))
+    assert plan.micro_batch * plan.grad_accum * plan.replicas == 8192
     if plan.fits:
         assert gpu_memory(plan).total <= 0.9 * memory_gib * GIB
     if other.fits:

@@ -26,7 +26,7 @@ FIT, CHECK = 0.02, 0.25
     ],
 )
 def test_rates_on_eight_gpus(recipe, hardware, tokens_per_gpu_s, tolerance):
-    plan = vary((f"recipe={recipe}", f"hardware={hardware}"), {"cluster.nodes": 1})
+    plan = vary((f"recipe={recipe}", f"hardware={hardware}"), {"cluster.nodes": 1} | OFF)
     assert estimate(plan).tokens_per_s / 8 == pytest.approx(tokens_per_gpu_s, rel=tolerance)
 
 

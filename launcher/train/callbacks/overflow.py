@@ -94,8 +94,11 @@ def find_cure(job: Job, batches: Batches) -> tuple[dict[str, int], tuple[str, ..
 
 
 def _first_origin(job: Job, batches: Batches) -> tuple[int, str] | None:
-    module = find_overflow(job.engine.model, lambda: rehearse_step(job, batches))
-    return next(((rank, name) for rank, name in enumerate(job.ranks.gather(module)) if name is not None), None)
+    """The earliest on any rank, since the ranks of a split model hand their overflows on to each other."""
+    on_any_rank = job.ranks.any if job.plan.group_size > 1 else bool
+    found = job.ranks.gather(find_overflow(job.engine.model, lambda: rehearse_step(job, batches), on_any_rank))
+    origins = [(origin[0], rank, origin[1]) for rank, origin in enumerate(found) if origin]
+    return min(origins)[1:] if origins else None
 
 
 def describe_overflow(origins: dict[str, int]) -> str:

@@ -41,7 +41,7 @@ class Validation:
 
     def _mean_loss(self, samples: Blend | Samples) -> float:
         job, device = self._job, self._job.engine.device
-        batch = to_tensors(self._own_share(samples), device)
+        batch = to_tensors(self._own_share(samples), job.plan, job.ranks)
         total = torch.zeros((), dtype=torch.float64, device=device)
         for inputs, labels, positions in batch.split(job.plan.micro_batch, device):
             total += job.engine.evaluate(inputs, labels, positions)
@@ -50,9 +50,10 @@ class Validation:
 
     def _own_share(self, samples: Blend | Samples) -> Batch:
         """Padded, since under ZeRO-3 every rank must make as many passes, and another shape would be compiled anew."""
-        sequences = min(self._job.plan.config.train.validation_sequences, samples.validation_sequences)
-        ranks, unit = self._job.ranks, self._job.ranks.world_size * self._job.plan.micro_batch
-        indices = np.arange(ranks.rank, math.ceil(sequences / unit) * unit, ranks.world_size)
+        plan = self._job.plan
+        sequences = min(plan.config.train.validation_sequences, samples.validation_sequences)
+        replica, unit = self._job.ranks.rank // plan.group_size, plan.replicas * plan.micro_batch
+        indices = np.arange(replica, math.ceil(sequences / unit) * unit, plan.replicas)
         batch = samples.validation((indices % sequences).tolist())
         batch.labels[indices >= sequences] = IGNORED
         return batch

@@ -1,0 +1,60 @@
+"""Moves activations among the ranks of a group, and their gradients back. torch.compile traces through all of it."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class GatherTokens(torch.autograd.Function):
+    """Every rank gets all the ranks' tokens, in rank order. Tokens are the last dimension but one."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+        ctx.group = group
+        return _gather(tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _deal(grad, -2, ctx.group).sum(0), None
+
+
+class SumOwnTokens(torch.autograd.Function):
+    """Every rank gets the sum of all the ranks' values for its own tokens."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+        ctx.group = group
+        # A reduce-scatter would send as much, and round each partial sum to 16 bits.
+        return _deal(tensor, -2, group).sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _gather(grad, ctx.group), None
+
+
+class Exchange(torch.autograd.Function):
+    """Every rank gets its share of dimension 1 and the whole of dimension 2."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+        ctx.group = group
+        return torch.cat(_deal(tensor, 1, group).unbind(), 2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return torch.cat(_deal(grad, 2, ctx.group).unbind(), 1), None
+
+
+def _gather(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    gathered = tensor.new_empty(group.size() * len(tensor), *tensor.shape[1:])
+    dist.all_gather_into_tensor(gathered, tensor.contiguous(), group=group)
+    return torch.cat(gathered.chunk(group.size()), -2)
+
+
+def _deal(tensor: torch.Tensor, dim: int, group: dist.ProcessGroup) -> torch.Tensor:
+    """Sends each rank its share of `dim`, and stacks the shares that arrive."""
+    sent = torch.stack(tensor.chunk(group.size(), dim)).contiguous()
+    arrived = torch.empty_like(sent)
+    dist.all_to_all_single(arrived, sent, group=group)
+    return arrived
