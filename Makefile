@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/halfstep train hardware=cpu cluster.gpus_per_node=2
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
