@@ -45,13 +45,14 @@ def take_step(job: Job, batches: Batches, lr: float | None = None) -> StepMetric
     skipped = not math.isfinite(grad_norm)
     job.progress = before.after_step(job.plan, skipped)
 
-    mean_loss = job.ranks.sum(loss)  # waits for the GPU, so the clock is read after it
+    # Reading the loss waits for the GPU, so the clock is read after it.
+    losses, peaks_bytes, waits_s = job.ranks.figures(loss.item(), _peak_memory_bytes(engine.device), data_wait_s)
     tokens_per_s = job.plan.tokens_per_step / (time.perf_counter() - started)
     return StepMetrics(
         step=step,
         attempt=job.attempt,
         time=time.time(),
-        loss=mean_loss,
+        loss=sum(losses),
         lr=lr,
         grad_norm=grad_norm,
         loss_scale=before.scale,
@@ -59,8 +60,8 @@ def take_step(job: Job, batches: Batches, lr: float | None = None) -> StepMetric
         tokens=job.progress.tokens,
         tokens_per_s=tokens_per_s,
         mfu=_mfu(job, tokens_per_s),
-        peak_memory_bytes=round(job.ranks.max(_peak_memory_bytes(engine.device))),
-        data_wait_s=job.ranks.max(data_wait_s),
+        peak_memory_bytes=round(max(peaks_bytes)),
+        data_wait_s=max(waits_s),
         clean_steps=job.progress.loss_scale.clean_steps if job.progress.loss_scale else None,
         skipped_steps=step - job.progress.updates,
     )

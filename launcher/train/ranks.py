@@ -25,6 +25,13 @@ class Ranks:
     def barrier(self) -> None:
         self.max(0)
 
+    def figures(self, *own: float) -> list[list[float]]:
+        """For each of these, every rank's, in one collective."""
+        table = torch.zeros(self.world_size, len(own), dtype=torch.float64, device=self.device)
+        table[self.rank] = table.new_tensor(own)
+        dist.all_reduce(table)
+        return table.t().tolist()
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order."""
         values = [None] * self.world_size
