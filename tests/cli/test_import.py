@@ -182,3 +182,10 @@ def test_refusals_name_the_file_and_the_cause(halfstep, name, text, cause):
     Path(name).write_text(text)
     refusal = halfstep("import", name).refusal
     assert name in refusal and cause in refusal
+
+
+def test_tensor_and_sequence_sizes_are_carried_over_and_divide_the_ranks(tmp_path):
+    sizes = {"tensor_parallel": {"autotp_size": 2}, "sequence_parallel_size": 2, "train_micro_batch_size_per_gpu": 3}
+    (path := tmp_path / "ds.json").write_text(json.dumps(sizes))
+    recipe = yaml.safe_load(recipe_text(import_file(path), path.name))
+    assert (recipe["parallel"]["tensor"], recipe["parallel"]["sequence"], recipe["train"]["global_batch"]) == (2, 2, 6)

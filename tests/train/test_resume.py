@@ -196,9 +196,10 @@ def test_a_branch_goes_on_as_its_parent_did_and_leaves_it_untouched(finished, tm
     assert {path: path.stat().st_mtime_ns for path in parent.path.rglob("*")} == before
 
 
-def test_a_run_of_format_1_goes_on_as_it_did_when_it_was_written(tmp_path):
-    """tests/train/format_1 was stopped at step 3 of 5. It is a released format: never write it anew."""
-    stored = Path(__file__).with_name("format_1")
+@pytest.mark.parametrize("name", ["format_1", "format_2"])
+def test_a_stored_run_goes_on_as_it_did_when_it_was_written(tmp_path, name):
+    """Each was stopped at step 3 of 5. They are released formats: never write them anew."""
+    stored = Path(__file__).with_name(name)
     folder = RunFolder(shutil.copytree(stored / "run", tmp_path / "run"))
     folder.logs_path.mkdir()
     rows = train(change_run(folder, f"data.path={stored / 'corpus.txt'}", f"data.cache_dir={tmp_path / 'cache'}"))

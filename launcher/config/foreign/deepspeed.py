@@ -44,7 +44,7 @@ def import_deepspeed(file: Ledger, ranks: int | None = None, precision: str | No
     _precision(file, precision)
     _zero(file)
     _passed_through(file)
-    _batch(file, ranks)
+    _batch(file, ranks, _group_size(file))
     file.carry("gradient_clipping", "optimizer.clip")
     import_optimizer(file)
     file.drop_autos()
@@ -162,7 +162,17 @@ def _passed_through(file: Ledger) -> None:
             raise Refusal(f"{file.path}: {str(error).removeprefix('deepspeed.')}") from None
 
 
-def _batch(file: Ledger, ranks: int | None) -> None:
+def _group_size(file: Ledger) -> int:
+    """The ranks that share their sequences."""
+    group = 1
+    for key, name in (("tensor_parallel.autotp_size", "tensor"), ("sequence_parallel_size", "sequence")):
+        if (size := file.count(key, least=0)) is not None:
+            file.set(f"parallel.{name}", max(size, 1), key)
+            group *= max(size, 1)
+    return group
+
+
+def _batch(file: Ledger, ranks: int | None, group: int) -> None:
     whole, micro, steps = file.count(_BATCH), file.count(_MICRO), file.count(_ACCUMULATION, 1)
     file.set("train.micro_batch", micro, _MICRO)
     if whole and micro and whole % micro:
@@ -170,11 +180,12 @@ def _batch(file: Ledger, ranks: int | None) -> None:
     if whole:
         file.set("train.global_batch", whole, _BATCH)
     elif micro:
-        file.set("train.global_batch", micro * (steps or 1) * (ranks or _USUAL_RANKS), _MICRO, _ACCUMULATION)
+        replicas = max(1, (ranks or _USUAL_RANKS) // group)
+        file.set("train.global_batch", micro * (steps or 1) * replicas, _MICRO, _ACCUMULATION)
         if ranks is None or steps is None:
             file.draft.checks.append(
                 f"The file does not fix the global batch. train.global_batch is for {ranks or _USUAL_RANKS} ranks, "
-                f"each with {steps or 1} x {micro} sequences."
+                f"each{' group' * (group > 1)} with {steps or 1} x {micro} sequences."
             )
     if steps:
         file.drop("Accumulation follows from train.global_batch, train.micro_batch and the ranks", _ACCUMULATION)

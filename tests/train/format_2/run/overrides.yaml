@@ -1,0 +1,163 @@
+overrides:
+- hardware=cpu
+- cluster.gpus_per_node=2
+- wandb.mode=disabled
+- train.validation_sequences=5
+- train.steps=5
+- train.global_batch=12
+- data.seq_len=16
+- model.config.hidden_size=8
+- model.config.intermediate_size=8
+- model.config.num_attention_heads=2
+- data.path=/data/corpus.txt
+- data.cache_dir=/data/cache
+- precision=fp16
+- parallel.zero=2
+- parallel.tensor=2
+- precision.loss_scale.initial=1024
+- precision.loss_scale.window=2
+- model.config.num_hidden_layers=1
+- model.config.vocab_size=257
+- model.config.tie_word_embeddings=true
+- optimizer.lr=0.03
+- data.validation_share=0.05
+config:
+  recipe: null
+  model:
+    source: null
+    revision: null
+    architecture: llama
+    config:
+      vocab_size: 257
+      hidden_size: 8
+      intermediate_size: 8
+      num_hidden_layers: 1
+      num_attention_heads: 2
+      max_position_embeddings: 4096
+      tie_word_embeddings: true
+    attention: auto
+  precision:
+    format: fp16
+    fp32_layers: auto
+    extra_fp32_layers: []
+    fp32_storage: false
+    loss_scale:
+      dynamic: true
+      initial: 1024
+      window: 2
+      hysteresis: 1
+      min: 1
+  parallel:
+    zero: 2
+    offload: auto
+    recompute: auto
+    tensor: 2
+    sequence: 1
+    node_copy: false
+    pipeline: 1
+  hardware:
+    name: cpu
+    device: cpu
+    match: ''
+    gpus_per_node: 1
+    memory_gib: 0
+    headroom_share: 0.1
+    host_memory_gib: 0
+    tflops: {}
+    efficiency: 0.6
+    memory_gb_per_s: 1000
+    link_gb_per_s: 20
+    network_gb_per_s: 10
+    host_link_gb_per_s: 10
+  cluster:
+    kind: local
+    nodes: 1
+    gpus_per_node: 2
+    timeout_s: 600
+    max_restarts: 0
+    time: null
+    save_ahead_s: auto
+    partition: null
+    account: null
+    qos: null
+    constraint: null
+    reservation: null
+    exclude: null
+    dependency: null
+    cpus_per_node: auto
+    memory: auto
+    exclusive: false
+    mail_user: null
+    mail_type: END,FAIL
+    directives: []
+    tokenize_directives: []
+    setup: []
+    env: {}
+    python: null
+    container: null
+    container_runtime: pyxis
+    container_mounts: []
+  data:
+    path: /data/corpus.txt
+    blend: {}
+    tokenizer: auto
+    seq_len: 16
+    text_field: text
+    prompt_field: null
+    mask_documents: false
+    validation_share: 0.05
+    validation_sets: {}
+    cache_dir: /data/cache
+    allow_change: false
+  optimizer:
+    lr: 0.03
+    betas:
+    - 0.9
+    - 0.95
+    eps: 1.0e-08
+    weight_decay: 0.1
+    clip: 1.0
+    schedule: cosine
+    warmup_share: 0.1
+    decay_share: 0.1
+    final_lr_share: 0.1
+  train:
+    steps: 5
+    tokens: null
+    global_batch: 12
+    micro_batch: auto
+    seed: 0
+    fast_path: auto
+    validate_every: 1000
+    validation_sequences: 5
+  checkpoint:
+    enabled: true
+    every: 1000
+    every_minutes: 30
+    keep: 2
+    milestone_every: 0
+  numerics:
+    every: 200
+  guard:
+    on_overflow: promote
+    on_spike: warn
+    spike_factor: 10
+    max_rollbacks: 5
+  doctor:
+    steps: null
+  profile:
+    steps: []
+    ranks:
+    - 0
+  init:
+    checkpoint: null
+    load: all
+  run:
+    dir: null
+    name: null
+  wandb:
+    mode: disabled
+    project: halfstep
+    entity: null
+    tags: []
+  deepspeed: {}
