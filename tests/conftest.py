@@ -6,6 +6,7 @@ import pytest
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "slow: minutes of real jobs or compiling, left to `make test-slow`")
 
 
 def pytest_runtest_setup(item):

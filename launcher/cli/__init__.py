@@ -1,5 +1,7 @@
 """The `halfstep` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import logging
 import sys
 
@@ -45,6 +47,9 @@ app.command(context_settings=formats.NEGATIVE_VALUES)(formats.formats)
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 2 when refused before anything started, and 1 when a run failed."""
+    # Walking the objects of torch and transformers, while they load and again at exit, would take two seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     quiet_torchao()
     warnings = logging.StreamHandler()
     warnings.setFormatter(logging.Formatter("warning: %(message)s"))

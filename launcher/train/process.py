@@ -1,6 +1,7 @@
 """A rank's process: its arguments, signals, log and end."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -32,9 +33,13 @@ def run_rank(worker: str) -> None:
     log.propagate = False
     quiet_torchao()
     try:
+        gc.disable()  # imports make millions of objects that never die, and every collection would walk them all
         import torch.distributed as dist  # slow, so these come after the signal handlers
 
-        import_module(worker).run(folder, signalled)
+        run = import_module(worker).run
+        gc.freeze()
+        gc.enable()
+        run(folder, signalled)
         dist.destroy_process_group()
     except Exception as error:
         die(folder, rank, error)

@@ -2,10 +2,13 @@ import json
 import shlex
 from pathlib import Path
 
+import pytest
+
 from launcher.cli.doctor import verdict_text
 from tests.support.faults import plant
 
 
+@pytest.mark.slow
 def test_doctor_under_torchrun_leaves_run_dir_free_and_prints_overrides_for_a_shell(halfstep, tmp_path):
     planted = plant(tmp_path / "model", "mlp")
     Path("run-doctor").mkdir()  # an earlier one's

@@ -19,6 +19,8 @@ from tests.launch.processes import in_workers, is_alive, started, wait_until
 from tests.launch.runs import contents
 from tests.track.wandb_files import read_wandb
 
+pytestmark = pytest.mark.slow
+
 HALFSTEP = [sys.executable, "-m", "launcher"]
 SMALL = ["hardware=cpu", "data.seq_len=32", "train.global_batch=4", "train.validation_sequences=4"]
 ENDLESS = ["train.steps=100000", "optimizer.schedule=constant", "optimizer.warmup_share=0"]

@@ -26,7 +26,7 @@ def work_counting_graphs(folder, backend):
 @pytest.mark.parametrize(
     ("backend", "settings", "graphs"),
     [
-        ("inductor", ["precision=bf16", "parallel.zero=3"], 3),
+        pytest.param("inductor", ["precision=bf16", "parallel.zero=3"], 3, marks=pytest.mark.slow),
         ("aot_eager", ["precision=fp16", "parallel.zero=2", "model.config.tie_word_embeddings=true"], 3),
         ("aot_eager", ["precision=fp16", "parallel.zero=3", "parallel.recompute=true", ALL_ROLES], 7),
     ],

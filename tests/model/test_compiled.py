@@ -91,6 +91,7 @@ def test_a_layer_without_tf32_inside_a_compiled_recomputed_block(block_graphs):
     assert distance(found, gradients(stock, stock_loss(stock, *batch()))) < 1e-5
 
 
+@pytest.mark.slow
 def test_inductor_gives_the_same_gradients():
     stock = stock_model(tiny_config("llama"))
     model = prepared(stock, "precision=bf16", *FAST)

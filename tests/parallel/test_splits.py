@@ -17,6 +17,8 @@ from tests.support.ranks import on_ranks
 from tests.support.reference import reference_model
 from tests.support.runs import ALL_ROLES, work
 
+pytestmark = pytest.mark.slow
+
 T2, S2 = "parallel.tensor=2", "parallel.sequence=2"
 GROUPED = "model.config.num_key_value_heads=2"
 # At the usual initialisation attention is all but uniform, and would hide wrong positions.

@@ -12,6 +12,8 @@ from launcher.run_folder import RunFolder
 from tests.launch.processes import in_workers, wait_until
 from tests.slurm.support import AWKWARD, ON_SLURM, events, story, submit
 
+pytestmark = pytest.mark.slow
+
 WORKER = """
 import json, os, signal, subprocess, time
 from launcher.checkpoint.catalog import step_folder

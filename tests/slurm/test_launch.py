@@ -4,11 +4,15 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 from launcher.launch import batch
 from launcher.run_folder import RunFolder
 from tests.script.conftest import pretrained  # noqa: F401
 from tests.script.support import EXAMPLES, check_in_force
 from tests.slurm.support import ON_SLURM, story
+
+pytestmark = pytest.mark.slow
 
 PAGE = (Path(__file__).parents[2] / "docs/scripts.md").read_text()
 WARNED_AT_STEP_2 = """

@@ -21,6 +21,8 @@ from tests.slurm.sandbox import running_slurm
 from tests.slurm.support import AWKWARD, events, story, submit
 from tests.track.wandb_files import read_wandb
 
+pytestmark = pytest.mark.slow
+
 STEPS = 18
 JOB = ["hardware=cpu", "data.seq_len=32", "train.global_batch=4", "train.validation_sequences=4", "parallel.zero=2"]
 JOB += [f"train.steps={STEPS}", "checkpoint.every=5"]

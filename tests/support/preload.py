@@ -4,6 +4,9 @@ import gc
 import os
 from importlib import import_module
 
+from launcher.noise import quiet_torchao
+
+quiet_torchao()
 os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["OMP_NUM_THREADS"] = "1"
 
