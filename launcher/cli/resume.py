@@ -36,6 +36,8 @@ def resume(
         return join_node_0(asked, folder, as_json)
     failure = None
     with ExitStack() as lock, redirect_stdout(sys.stderr):
+        if not folder.in_use():  # taking the lock would cancel a stop that a queued job has yet to see
+            check_not_queued(folder)
         lock.enter_context(folder.lock())
         check_not_queued(folder)
         request = resume_request(folder, step, overrides or [], config_dirs or [])

@@ -11,7 +11,7 @@ from launcher.errors import Refusal
 _NAMES = [field.name for field in fields(ClusterConfig)]
 _SLURM_ONLY = _NAMES[_NAMES.index("time") :]
 
-_SECRET_NAME = r"(?:\w*_)?(?:API_KEY|ACCESS_KEY|SECRET_KEY|TOKEN|SECRET|PASSWORD)"
+_SECRET_NAME = r"(?:\w*_)?(?:API_KEY|WANDB_KEY|ACCESS_KEY|SECRET_KEY|TOKEN|SECRET|PASSWORD)"
 _DIRECTIVE = re.compile(r"--([a-z][a-z0-9-]*)(=.+)?")
 _HAS_A_KEY = {
     "nodes": "cluster.nodes",
@@ -87,6 +87,8 @@ def _check_directive(key: str, directive: str) -> None:
         raise Refusal(f"cluster.{key}: `{directive}` is not one long sbatch option. Write --name or --name=value.")
     if found[1] in (*_BREAKS_THE_SCRIPT, *_NEVER_RETURNS_AN_ID):
         raise Refusal(f"cluster.{key}: the job cannot work with --{found[1]}. Remove it.")
+    if found[1] in ("cluster", "clusters"):
+        raise Refusal(f"cluster.{key}: `status` and `stop` would not find the job. Export SLURM_CLUSTERS instead.")
     if key == "directives" and found[1] in _HAS_A_KEY:
         raise Refusal(f"cluster.{key}: --{found[1]} has a setting of its own. Use {_HAS_A_KEY[found[1]]}.")
 
@@ -99,7 +101,8 @@ def _check_secrets(cluster: ClusterConfig) -> None:
     texts["container"] = cluster.container or ""
     for key, text in texts.items():
         # NAME=$(cat FILE) and NAME=$OTHER only say where the secret is.
-        names = re.findall(rf"""\b({_SECRET_NAME})=["']?[^\s"'$`]""", text)
+        names = re.findall(rf"""\b({_SECRET_NAME})=["']?[^\s"'$`]""", text, re.IGNORECASE)
+        names += ["a key"] if re.search(r"""(\blogin( +--\w+)*|--token|--password) +["']?\w{16}""", text) else []
         names += ["a URL's password"] if re.search(r"://[^\s/:@]+:[^\s/@$`]+@", text) else []
         if names := names or [name for value, name in held.items() if value in text]:
             raise Refusal(

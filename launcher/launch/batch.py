@@ -81,7 +81,9 @@ def end(folder: RunFolder, status: str, queue: str) -> int:
     if verdict.event:
         folder.log_event(verdict.event, **verdict.fields)
     if state == "RUNNING":  # or else SLURM may requeue the job, and a stop must hold then too
-        folder.clear_stop()
+        folder.pause_path.unlink(missing_ok=True)
+        if ending.stop_asked:  # one that came a moment later is for the requeued job
+            folder.clear_stop()
     shown_by_launcher = attached and verdict.event == "fail"
     error = failure if verdict.event in ("fail", "restart") and not shown_by_launcher else None
     for text in filter(None, (verdict.words, error)):  # the error comes last

@@ -1,6 +1,7 @@
 """What becomes of a SLURM job once its workers have ended: whether it goes back into the queue."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
 from launcher.checkpoint.catalog import list_checkpoints
@@ -55,7 +56,7 @@ def judge(ending: Ending, events: list[dict[str, Any]], max_restarts: int) -> Ve
     running = ending.state == "RUNNING"
     paused = ending.paused and not ending.failure
     if ending.can_requeue and not ending.stop_asked and (ending.out_of_time or (running and paused)):
-        if ending.saved > allocation["saved"]:
+        if _has_saved_since(allocation, ending, events):
             return Verdict("requeue", f"Saved at step {ending.saved:,}. Back into the queue.", {"step": ending.saved})
         return Verdict("fail", _NO_PROGRESS, {"error": _NO_PROGRESS})
     if not (ending.failure and (running or ending.stop_asked)):
@@ -66,12 +67,18 @@ def judge(ending: Ending, events: list[dict[str, Any]], max_restarts: int) -> Ve
     restarts = _restarts(events, allocation["job_id"])
     if ending.stop_asked or max_restarts == 0:
         return Verdict("fail", None, fields)
-    if restarts and ending.saved <= restarts[-1]["saved"]:
+    if restarts and not _has_saved_since(restarts[-1], ending, events):
         return Verdict("fail", "It has failed again with no new checkpoint, so it is not started again.", fields)
     if len(restarts) >= max_restarts:
         return Verdict("fail", f"It has used up cluster.max_restarts={max_restarts}.", fields)
     fields["job_id"] = allocation["job_id"]
     return Verdict("restart", f"Starting again: restart {len(restarts) + 1} of {max_restarts}.", fields)
+
+
+def _has_saved_since(mark: dict[str, Any], ending: Ending, events: list[dict[str, Any]]) -> bool:
+    """After a rollback or a damaged checkpoint, a new one can be of an earlier step."""
+    later = takewhile(lambda event: event is not mark, reversed(events))
+    return ending.saved > mark["saved"] or any(event["kind"] == "save" for event in later)
 
 
 def _restarts(events: list[dict[str, Any]], job_id: str) -> list[dict[str, Any]]:

@@ -63,6 +63,9 @@ def test_a_slurm_setting_is_refused_elsewhere():
         "cluster.env.WANDB_API_KEY=hush-hush",
         "cluster.setup=['export HF_TOKEN=hush-hush']",
         "cluster.setup=['wandb login hush-hush-hush-hush']",
+        "cluster.setup=['wandb login --relogin hush0hush0hush0hush']",
+        "cluster.setup=['hf auth login --token hf_hush0hush0hush0hush']",
+        "cluster.env.hf_token=hush-hush",
         "cluster.env.https_proxy=http://me:hush-hush@proxy:3128",
     ],
 )
@@ -71,6 +74,11 @@ def test_a_secret_is_refused_and_not_repeated(override, monkeypatch):
     with pytest.raises(Refusal, match="would be written to the run folder") as refused:
         on_slurm(override)
     assert "hush" not in str(refused.value)
+
+
+def test_a_job_for_another_cluster_is_refused():
+    with pytest.raises(Refusal, match="Export SLURM_CLUSTERS"):
+        on_slurm("cluster.directives=[--clusters=other]")
 
 
 def test_saying_where_a_secret_is_is_allowed():

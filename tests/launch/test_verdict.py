@@ -26,6 +26,12 @@ def test_time_limits_are_outlasted_only_with_progress():
     assert verdict(paused=True, can_requeue=False) == "stop"
 
 
+def test_a_new_checkpoint_of_an_earlier_step_is_progress():
+    ending, save = Ending(**PLAIN | {"paused": True, "saved": 4}), {"kind": "save"}
+    assert judge(ending, [ALLOCATED, {"kind": "start"}, save], 2).event == "requeue"
+    assert judge(ending, [save, ALLOCATED, {"kind": "start"}], 2).event == "fail"
+
+
 @pytest.mark.parametrize(
     ("earlier", "event"),
     [
