@@ -13,7 +13,6 @@ from typer.core import TyperCommand
 from launcher.cli.options import AsJson, ConfigDirs, Overrides
 from launcher.cli.output import print_status, say, table
 from launcher.cli.train import join_node_0
-from launcher.errors import Refusal
 
 ScriptPath = Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Trainer, Accelerate or DeepSpeed script.")]
 
@@ -36,15 +35,14 @@ def launch(
 ) -> None:
     """Run your own script under a recipe's ZeRO and precision. Its arguments follow `--`."""
     from launcher.launch.by_hand import follows
-    from launcher.launch.destination import dated_folders, named_folders
+    from launcher.launch.destination import check_nodes_agree, dated_folders, named_folders
     from launcher.launch.script_request import names_model, read_script, script_request
     from launcher.run_folder import RunFolder
 
     script = read_script(path, context.meta["script_arguments"])
     request = script_request(overrides or [], config_dirs or [])
     asked = request.asked
-    if asked.cluster.kind == "torchrun" and asked.run.dir is None:
-        raise Refusal("run.dir: under cluster=torchrun the nodes must agree on it. Name a folder that they share.")
+    check_nodes_agree(asked)
     if follows(asked):
         return join_node_0(asked, RunFolder(str(asked.run.dir)), as_json)
     folders = named_folders([asked], sweep=False)

@@ -27,7 +27,7 @@ def train(
     """Plan a job, write its run folder, and train here or submit it."""
     from launcher.config.compose import expand_sweep
     from launcher.launch.by_hand import follows
-    from launcher.launch.destination import dated_folders, named_folders
+    from launcher.launch.destination import check_nodes_agree, dated_folders, named_folders
     from launcher.launch.request import new_request
     from launcher.run_folder import RunFolder
 
@@ -36,8 +36,7 @@ def train(
     if sweep and any(request.asked.cluster.kind == "torchrun" for request in requests):
         raise Refusal("-m: cluster=torchrun runs one node of one job. Start each point of the sweep by itself.")
     asked = requests[0].asked
-    if asked.cluster.kind == "torchrun" and asked.run.dir is None:
-        raise Refusal("run.dir: under cluster=torchrun the nodes must agree on it. Name a folder that they share.")
+    check_nodes_agree(asked)
     if follows(asked):
         return join_node_0(asked, RunFolder(str(asked.run.dir)), as_json)
     folders = named_folders([request.asked for request in requests], sweep)

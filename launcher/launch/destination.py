@@ -35,6 +35,11 @@ def check_vacant(folder: RunFolder, key: str = "run.dir") -> None:
         raise Refusal(f"{key}: {folder.path} is not a run folder, and has its own {taken[0].name}. Choose another.")
 
 
+def check_nodes_agree(config: Config) -> None:
+    if config.cluster.kind == "torchrun" and config.run.dir is None:
+        raise Refusal("run.dir: under cluster=torchrun the nodes must agree on it. Name a folder that they share.")
+
+
 def named_folders(configs: Sequence[Config], sweep: bool) -> list[RunFolder] | None:
     """A vacant folder for each config; None without `run.dir`. A sweep numbers the points that share one."""
     dirs = [config.run.dir for config in configs if config.run.dir is not None]
@@ -51,9 +56,8 @@ def named_folders(configs: Sequence[Config], sweep: bool) -> list[RunFolder] | N
 
 def doctor_folder(config: Config) -> RunFolder | None:
     """Beside `run.dir`, which stays free for the run itself. None without that."""
+    check_nodes_agree(config)
     if config.run.dir is None:
-        if config.cluster.kind == "torchrun":
-            raise Refusal("run.dir: under cluster=torchrun the nodes must agree on it. Name a folder that they share.")
         return None
     first = f"{config.run.dir}-doctor"
     if config.cluster.kind == "torchrun":  # a later node would count past the one that node 0 has made

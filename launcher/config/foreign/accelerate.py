@@ -49,12 +49,7 @@ def import_accelerate(file: Ledger) -> None:
         file.set("train.global_batch", ranks, "num_processes")
         file.draft.checks.append("The file has no batch size. train.global_batch is one sequence a rank.")
     file.drop("halfstep always uses DeepSpeed", "distributed_type")
-    file.drop_autos()
-    for reason, keys in _DROPPED.items():
-        file.drop(reason, *keys)
-    if file.open:
-        file.draft.checks.append(f"halfstep has nothing for {', '.join(file.open)}.")
-        file.drop("halfstep has no such feature, or Accelerate no such key")
+    file.drop_the_rest(_DROPPED, "Accelerate")
 
 
 def _cluster(file: Ledger) -> int | None:

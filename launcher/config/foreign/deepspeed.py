@@ -47,12 +47,7 @@ def import_deepspeed(file: Ledger, ranks: int | None = None, precision: str | No
     _batch(file, ranks, _group_size(file))
     file.carry("gradient_clipping", "optimizer.clip")
     import_optimizer(file)
-    file.drop_autos()
-    for reason, keys in _DROPPED.items():
-        file.drop(reason, *keys)
-    if file.open:
-        file.draft.checks.append(f"halfstep has nothing for {', '.join(file.open)}.")
-        file.drop("halfstep has no such feature, or DeepSpeed no such key")
+    file.drop_the_rest(_DROPPED, "DeepSpeed")
 
 
 def flag_16_bit_sums(file: Ledger, what: str = "accumulated and reduced") -> None:

@@ -1,6 +1,7 @@
 """Keeps account of a foreign file's keys, so that each ends up in the recipe or among the dropped."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,15 @@ class Ledger:
         if keys := [key for key in self.open if f"{key}.".startswith(starts)]:
             self.draft.dropped.setdefault(reason, []).extend(keys)
             self.open = [key for key in self.open if not f"{key}.".startswith(starts)]
+
+    def drop_the_rest(self, reasons: Mapping[str, Sequence[str]], tool: str) -> None:
+        """Accounts for every key that is still open. `reasons` has the keys that are known to be of no use."""
+        self.drop_autos()
+        for reason, keys in reasons.items():
+            self.drop(reason, *keys)
+        if self.open:
+            self.draft.checks.append(f"halfstep has nothing for {', '.join(self.open)}.")
+            self.drop(f"halfstep has no such feature, or {tool} no such key")
 
     def drop_autos(self) -> None:
         if keys := [key for key in self.open if self.values[key] == "auto"]:
